@@ -1,0 +1,37 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALLED := $(VENV)/.installed
+PYTEST := $(BIN)/pytest -q -n 2 --dist worksteal
+
+.PHONY: demo test test-slow lint bench
+
+demo: $(INSTALLED)
+	$(BIN)/lightning-sdr fit --config quickstart --config sdr
+	@echo "Did the noise help? Ask: $(BIN)/lightning-sdr compare --config quickstart"
+
+test: lint
+	$(PYTEST) -m "not slow"
+
+test-slow: $(INSTALLED)-dev
+	$(PYTEST) -m slow
+
+lint: $(INSTALLED)-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: $(INSTALLED)
+	$(BIN)/pip install --quiet -r benchmarks/requirements.txt
+	$(BIN)/python -m benchmarks $(ARGS)
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(INSTALLED): pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --editable .
+	touch $@
+
+$(INSTALLED)-dev: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --editable ".[dev]"
+	touch $@ $(INSTALLED)

@@ -1,0 +1,1 @@
+"""The stochastic delta rule and evolutional dropout for PyTorch Lightning."""
