@@ -1,0 +1,172 @@
+"""Evolutional dropout for the length of a fit."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Any
+
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
+from torch import Tensor
+from typing_extensions import override
+
+from lightning_sdr._names import plain_name
+from lightning_sdr._seeding import derive_seed, run_seed, seeded_global_generator
+from lightning_sdr.callbacks.base import PortableCallback
+from lightning_sdr.dropout.layers import EvolutionalDropout
+from lightning_sdr.dropout.surgery import Injection, Surgery, some_names
+
+STATE_VERSION = 1
+
+
+class EvolutionalDropoutCallback(PortableCallback):
+    """Replace a model's dropout with evolutional dropout while it is fitted.
+
+    Each training batch runs with the global generator seeded from the run's seed, the rank, the
+    epoch and the batch, so masks differ between ranks and continue exactly after a resume.
+
+    Args:
+        p: One rate for every layer. By default each keeps its own.
+        after: Globs on module names. Add dropout behind these instead of replacing; needs `p`.
+        include: Globs on module names. Only these are changed.
+        exclude: Globs on module names. These are left alone.
+        units: What is dropped: element, channel or last. By default it follows the layer replaced.
+        sampler: multinomial, as in the paper, or bernoulli, which is gentler.
+        log_histograms: Send each layer's probabilities to TensorBoard after every epoch.
+    """
+
+    def __init__(
+        self,
+        p: float | None = None,
+        *,
+        after: str | Sequence[str] | None = None,
+        include: str | Sequence[str] | None = None,
+        exclude: str | Sequence[str] | None = None,
+        units: str | None = None,
+        sampler: str = "multinomial",
+        log_histograms: bool = False,
+    ) -> None:
+        self._surgery = Surgery(p, after, include, exclude, units, sampler)
+        self._log_histograms = log_histograms
+        self._injection: Injection | None = None
+        self._layers: dict[str, EvolutionalDropout] = {}
+        self._seed: int | None = None
+        self._seeded_batch = ExitStack()
+        self._checked_first_batch = False
+
+    @property
+    def probabilities(self) -> dict[str, Tensor]:
+        """Each evolutional layer's probabilities in its latest training batch, by name."""
+        latest = {name: layer.probabilities for name, layer in self._layers.items()}
+        return {name: value for name, value in latest.items() if value is not None}
+
+    @override
+    def state_dict(self) -> dict[str, Any]:
+        return {"version": STATE_VERSION, "seed": self._seed}
+
+    @override
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if state_dict.get("version") != STATE_VERSION:
+            raise ValueError(
+                f"The checkpoint's evolutional dropout state has format {state_dict.get('version')}"
+                f", but this release reads format {STATE_VERSION}; upgrade lightning-sdr."
+            )
+        self._seed = state_dict["seed"]
+
+    @override
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if stage == "fit":
+            self._seed = None
+
+    @override
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._injection is not None:
+            return
+        self._injection = self._surgery.apply(pl_module)
+        modules = {plain_name(name): module for name, module in pl_module.named_modules()}
+        own = {name: m for name, m in modules.items() if isinstance(m, EvolutionalDropout)}
+        self._layers = own | self._injection.layers
+        for layer in self._layers.values():
+            layer._record_when_compiled = True
+        self._checked_first_batch = False
+        rank_zero_info(str(self._injection))
+        if self._log_histograms and trainer.is_global_zero and not _histogram_writers(trainer):
+            rank_zero_warn("log_histograms=True will do nothing without a TensorBoardLogger.")
+
+    @override
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.on_fit_start(trainer, pl_module)  # The Tuner trains before that hook reaches us.
+        if self._seed is None:
+            self._seed = trainer.strategy.broadcast(run_seed())
+
+    @override
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
+    ) -> None:
+        self._seeded_batch.close()
+        place = (trainer.global_rank, trainer.current_epoch, batch_idx)
+        seed = derive_seed(self._seed or 0, "evolutional dropout", *place)
+        self._seeded_batch.enter_context(seeded_global_generator(seed, pl_module.device))
+
+    @override
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        self._seeded_batch.close()
+        if not self._checked_first_batch:
+            self._checked_first_batch = True
+            self._warn_of_idle_layers()
+
+    # A module that returns -1 from `on_train_batch_start` skips the batch's end.
+    @override
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._seeded_batch.close()
+
+    @override
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._seeded_batch.close()
+        if self._log_histograms and trainer.is_global_zero:
+            for writer in _histogram_writers(trainer):
+                for name, probabilities in self.probabilities.items():
+                    tag = f"evolutional_dropout/{name}"
+                    writer.add_histogram(tag, probabilities, trainer.global_step)
+
+    @override
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._undo()
+
+    @override
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._undo()  # The Tuner leaves without `on_fit_end`.
+
+    @override
+    def on_exception(
+        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
+    ) -> None:
+        self._undo()
+
+    def _undo(self) -> None:
+        self._seeded_batch.close()
+        for layer in self._layers.values():
+            layer._record_when_compiled = False
+        if self._injection is not None:
+            self._injection.remove()
+            self._injection = None
+
+    def _warn_of_idle_layers(self) -> None:
+        ran = self.probabilities
+        idle = [name for name, layer in self._layers.items() if 0 < layer.p < 1 and name not in ran]
+        if idle:
+            rank_zero_warn(
+                f"Evolutional dropout never ran in the first step at {some_names(idle)}: the model "
+                "keeps them in evaluation mode, reads only their rate, or does not call them. "
+                "Name them in exclude to leave them as they were."
+            )
+
+
+def _histogram_writers(trainer: Trainer) -> list[Any]:
+    # By name, as each spelling of Lightning has its own class, and `experiment` may start a run.
+    return [
+        logger.experiment  # type: ignore[attr-defined]
+        for logger in trainer.loggers
+        if any(base.__name__ == "TensorBoardLogger" for base in type(logger).__mro__)
+    ]

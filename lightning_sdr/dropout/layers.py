@@ -1,0 +1,205 @@
+"""The dropout layers. They differ only in where their probabilities come from."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Self
+
+import torch
+from torch import Tensor, nn
+from typing_extensions import override
+
+from lightning_sdr._checks import check_choice, check_integer, check_number
+from lightning_sdr.dropout import dense, sparse
+from lightning_sdr.dropout.probabilities import (
+    Data,
+    at_least_float32,
+    checked_probabilities,
+    data_probabilities,
+    keep_probabilities,
+    optimal_probabilities,
+    sum_of_squares,
+)
+from lightning_sdr.dropout.units import UNITS, split_axes
+
+SAMPLERS = ("multinomial", "bernoulli")
+
+
+def number_of_draws(p: float, k: int | None, n_units: int) -> int:
+    return max(1, round(n_units * (1 - p))) if k is None else k
+
+
+class SampledDropout(nn.Dropout):
+    """What the layers share: k draws an example, from probabilities that a subclass gives."""
+
+    def __init__(self, p: float, k: int | None, units: str | None, sampler: str) -> None:
+        super().__init__(check_number("p", p, 0, 1))
+        check_choice("units", units, UNITS)
+        check_choice("sampler", sampler, SAMPLERS)
+        self.k = None if k is None else check_integer("k", k, 1)
+        self.units = units
+        self.sampler = sampler
+
+    def _probabilities(self, x: Tensor, n_units: int) -> Tensor:
+        raise NotImplementedError
+
+    def _sparse_chances(self, x: Tensor, columns: Tensor, k: int) -> Tensor:
+        """Return what the sampler needs for each non-zero: pᵢ, or its chance to be kept."""
+        chances = self._probabilities(x, x.shape[1])
+        return (keep_probabilities(chances, k) if self.sampler == "bernoulli" else chances)[columns]
+
+    @override
+    def forward(self, input: Tensor) -> Tensor:
+        if not self.training or self.p == 0 or input.numel() == 0:
+            return input
+        if not input.is_floating_point():
+            raise ValueError(f"Dropout needs a floating-point input, got {input.dtype}.")
+        if self.p == 1:
+            return input * 0
+        if input.layout != torch.strided:
+            return self._forward_sparse(input)
+        axes = split_axes(input.shape, self.units)
+        draw = dense.bernoulli_mask if self.sampler == "bernoulli" else dense.multinomial_mask
+        k = number_of_draws(self.p, self.k, axes.n_units)
+        mask = draw(self._probabilities(input, axes.n_units), k, axes.n_rows)
+        return dense.apply_mask(input, mask, axes)
+
+    def _forward_sparse(self, x: Tensor) -> Tensor:
+        coo = sparse.as_coo(x)
+        rows, columns = coo.indices()
+        k = number_of_draws(self.p, self.k, x.shape[1])
+        chances = self._sparse_chances(coo, columns, k)
+        if self.sampler == "bernoulli":
+            return sparse.apply_sparse_mask(x, coo, sparse.sparse_bernoulli_mask(chances))
+        return sparse.apply_sparse_mask(x, coo, sparse.sparse_multinomial_mask(rows, chances, k))
+
+    @override
+    def extra_repr(self) -> str:
+        return f"p={self.p}, k={self.k}, units={self.units!r}, sampler={self.sampler!r}"
+
+
+class EvolutionalDropout(SampledDropout):
+    """Dropout that favours the units with the largest second moments in the current batch.
+
+    Args:
+        p: The dropout rate. It sets k = round(d·(1 − p)) draws over d units.
+        k: The number of draws, in place of the one that `p` implies.
+        units: `"element"`, `"channel"` or `"last"`. By default `"last"` for 3-D input and
+            `"element"` otherwise.
+        sampler: `"multinomial"`, as in the paper, or `"bernoulli"`, which is gentler.
+
+    Attributes:
+        probabilities: Those of the latest training batch, one a unit; `None` before it.
+    """
+
+    def __init__(
+        self,
+        p: float = 0.5,
+        *,
+        k: int | None = None,
+        units: str | None = None,
+        sampler: str = "multinomial",
+    ) -> None:
+        super().__init__(p, k, units, sampler)
+        self.probabilities: Tensor | None = None
+        # Compiled activation checkpointing forbids side effects, so they wait to be asked for.
+        self._record_when_compiled = False
+        self._warned_of_single_row = False
+
+    @override
+    def _probabilities(self, x: Tensor, n_units: int) -> Tensor:
+        compiling = torch.compiler.is_compiling()
+        if not compiling and x.numel() == n_units and not self._warned_of_single_row:
+            self._warned_of_single_row = True
+            warnings.warn(
+                "Evolutional dropout took its moments from a single row, so every output is a "
+                "multiple of one constant; use larger batches, or drop_last=True.",
+                stacklevel=1,
+            )
+        probabilities = optimal_probabilities(sum_of_squares(x, self.units))
+        if not compiling or self._record_when_compiled:
+            self.probabilities = probabilities
+        return probabilities
+
+
+class MultinomialDropout(SampledDropout):
+    """Dropout with fixed probabilities, for dense, COO and CSR input.
+
+    Args:
+        probabilities: One weight a unit, scaled here to sum to 1. `None` is uniform dropout.
+
+    The other arguments are those of `EvolutionalDropout`.
+    """
+
+    probabilities: Tensor | None
+
+    def __init__(
+        self,
+        p: float = 0.5,
+        *,
+        probabilities: Tensor | Sequence[float] | None = None,
+        k: int | None = None,
+        units: str | None = None,
+        sampler: str = "multinomial",
+    ) -> None:
+        super().__init__(p, k, units, sampler)
+        checked = None if probabilities is None else checked_probabilities(probabilities)
+        self.register_buffer("probabilities", checked)
+        self._keep: tuple[Tensor, tuple[int, int], Tensor] | None = None
+
+    @override
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        # `half()` would round small probabilities to 0, and the others away from a sum of 1.
+        before = self.probabilities
+        super()._apply(fn, recurse)
+        after = self.probabilities
+        if before is not None and after is not None and after.dtype.itemsize < 4:
+            self.probabilities = before.to(after.device)
+        return self
+
+    @override
+    def _probabilities(self, x: Tensor, n_units: int) -> Tensor:
+        if self.probabilities is None:
+            return x.new_full((n_units,), 1 / n_units, dtype=at_least_float32(x.dtype))
+        if len(self.probabilities) != n_units:
+            raise ValueError(
+                f"probabilities has {len(self.probabilities)} entries, but an input of shape "
+                f"{tuple(x.shape)} has {n_units} units under units={self.units!r}."
+            )
+        return self.probabilities
+
+    @override
+    def _sparse_chances(self, x: Tensor, columns: Tensor, k: int) -> Tensor:
+        n_units = x.shape[1]
+        if self.probabilities is None:
+            chance = min(1, k / n_units) if self.sampler == "bernoulli" else 1 / n_units
+            return torch.full_like(columns, chance, dtype=torch.float64)
+        fixed = self._probabilities(x, n_units)
+        if self.sampler == "multinomial":
+            return fixed[columns]
+        # Finding the chances sorts all d probabilities, which a sparse step cannot afford.
+        key = (k, 0 if fixed.is_inference() else fixed._version)
+        if self._keep is None or self._keep[0] is not fixed or self._keep[1] != key:
+            self._keep = (fixed, key, keep_probabilities(fixed, k))
+        return self._keep[2][columns]
+
+
+class DataDependentDropout(MultinomialDropout):
+    """Dropout that favours the features with the largest second moments in a training set."""
+
+    @classmethod
+    def from_data(
+        cls,
+        x: Data,
+        p: float = 0.5,
+        *,
+        k: int | None = None,
+        units: str | None = None,
+        sampler: str = "multinomial",
+    ) -> Self:
+        """Build the layer from a dense, COO or CSR tensor, or from an iterable of batches.
+
+        A batch is a tensor, or a tuple or list that begins with one, as a DataLoader yields.
+        """
+        layer = cls(p, k=k, units=units, sampler=sampler)
+        layer.probabilities = data_probabilities(x, units)
+        return layer

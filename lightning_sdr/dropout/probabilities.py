@@ -1,0 +1,82 @@
+"""Sampling probabilities: from a batch, from a training set, or from the user."""
+
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+from lightning_sdr.dropout.sparse import as_coo
+from lightning_sdr.dropout.units import split_axes
+
+Data = Tensor | Iterable[Tensor | Sequence[Tensor]]
+
+
+def at_least_float32(dtype: torch.dtype) -> torch.dtype:
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def sum_of_squares(x: Tensor, units: str | None) -> Tensor:
+    """Return each unit's sum of squares over the batch, as a vector with no gradient."""
+    x = x.detach()
+    dtype = at_least_float32(x.dtype)
+    if x.layout != torch.strided:
+        x = as_coo(x)
+        sums = torch.zeros(x.shape[1], dtype=dtype, device=x.device)
+        return sums.index_add_(0, x.indices()[1], x.values().to(dtype).square())
+    axes = split_axes(x.shape, units)
+    squares = x.to(dtype).square()
+    others = [*range(len(axes.rows)), *range(x.dim() - len(axes.inside), x.dim())]
+    return (squares.sum(others) if others else squares).flatten()
+
+
+def optimal_probabilities(squares: Tensor) -> Tensor:
+    """Return probabilities in proportion to the roots of `squares` (equations 8 to 10).
+
+    They are all 0, which masks nothing, if every square is 0 or any is not finite.
+    """
+    roots = squares.sqrt()
+    return (roots / roots.sum()).nan_to_num_(0.0)
+
+
+def data_probabilities(data: Data, units: str | None) -> Tensor:
+    """Return the optimal probabilities for a tensor, or for batches of inputs (equation 9)."""
+    total: Tensor | None = None
+    for batch in [data] if isinstance(data, Tensor) else data:
+        x = batch[0] if isinstance(batch, Sequence) and batch else batch
+        if not isinstance(x, Tensor):
+            raise ValueError(
+                "x must be a tensor, or batches that are tensors or begin with one, "
+                f"got a batch of type {type(batch).__name__}."
+            )
+        squares = sum_of_squares(x, units).cpu().double()
+        if total is not None and total.shape != squares.shape:
+            raise ValueError(
+                f"x must have the same units in every batch, got {len(total)} and {len(squares)}."
+            )
+        total = squares if total is None else total + squares
+    if total is None or not total.any():
+        raise ValueError("x must hold at least one value other than 0, got none.")
+    if not total.isfinite().all():
+        raise ValueError("x must have finite squares, got NaN or infinity.")
+    return optimal_probabilities(total).to(x.device, at_least_float32(x.dtype))
+
+
+def checked_probabilities(probabilities: Tensor | Sequence[float]) -> Tensor:
+    """Return a user's weights as a new vector that sums to 1."""
+    weights = torch.as_tensor(probabilities).detach().flatten()
+    weights = weights.to(at_least_float32(weights.dtype))
+    if wrong := weights[~(weights.isfinite() & (weights >= 0))][:1].tolist():
+        raise ValueError(f"probabilities must be finite and not negative, got {wrong[0]:g}.")
+    if not weights.any():
+        raise ValueError("probabilities must hold at least one value above 0, got none.")
+    weights = weights / weights.max()
+    return weights / weights.sum()
+
+
+def keep_probabilities(probabilities: Tensor, k: int) -> Tensor:
+    """Return min(1, c·pᵢ), with c such that k units are kept on average; 1 where pᵢ is 0."""
+    # If the j largest are capped at 1, the others share k − j. The true c is the largest such.
+    uncapped_mass = probabilities.sort().values.cumsum(0)[-k:]
+    left = torch.arange(k - len(uncapped_mass) + 1, k + 1, device=probabilities.device)
+    c = (left / uncapped_mass).max()
+    return torch.where(probabilities > 0, (probabilities * c).clamp_(max=1), 1)
