@@ -1,0 +1,17 @@
+"""The papers' models, and two small ones, as LightningModules."""
+
+from lightning_sdr.models.bn_comparison import LitBNComparisonNet
+from lightning_sdr.models.convnet import LitConvNet
+from lightning_sdr.models.densenet import LitDenseNet
+from lightning_sdr.models.densenet121 import LitDenseNet121
+from lightning_sdr.models.mlp import LitMLP
+from lightning_sdr.models.small_convnet import LitSmallConvNet
+
+__all__ = [
+    "LitBNComparisonNet",
+    "LitConvNet",
+    "LitDenseNet",
+    "LitDenseNet121",
+    "LitMLP",
+    "LitSmallConvNet",
+]

@@ -1,0 +1,88 @@
+"""The network on which Li, Gong and Yang compare evolutional dropout with BatchNorm."""
+
+from collections import OrderedDict
+from collections.abc import Sequence
+from typing import Literal
+
+from torch import nn
+
+from lightning_sdr._checks import check_choice
+from lightning_sdr.models.arguments import check_network_arguments
+from lightning_sdr.models.classifier import ImageClassifier
+from lightning_sdr.models.layers import with_gaussian_weights
+
+_ACTIVATIONS = {"relu": nn.ReLU, "sigmoid": nn.Sigmoid}
+
+
+def bn_comparison_net(
+    batch_norm: bool,
+    activation: str,
+    dropout: float,
+    num_classes: int,
+    in_channels: int,
+    image_size: int,
+) -> nn.Module:
+    def conv(inputs: int, outputs: int, std: float) -> nn.Module:
+        return with_gaussian_weights(nn.Conv2d(inputs, outputs, 5, padding=2), std)
+
+    def norm(channels: int) -> nn.Module:
+        return nn.BatchNorm2d(channels, affine=False) if batch_norm else nn.Identity()
+
+    return nn.Sequential(
+        OrderedDict(
+            conv1=conv(in_channels, 32, 1e-4),
+            pool1=nn.MaxPool2d(3, 2, ceil_mode=True),
+            norm1=norm(32),
+            activation1=_ACTIVATIONS[activation](),
+            conv2=conv(32, 32, 0.01),
+            norm2=norm(32),
+            activation2=_ACTIVATIONS[activation](),
+            pool2=nn.AvgPool2d(3, 2, ceil_mode=True),
+            conv3=conv(32, 64, 0.01),
+            norm3=norm(64),
+            activation3=_ACTIVATIONS[activation](),
+            dropout=nn.Dropout(dropout),
+            pool3=nn.AvgPool2d(3, 2, ceil_mode=True),
+            flatten=nn.Flatten(),
+            classifier=with_gaussian_weights(nn.Linear(64 * (image_size // 8) ** 2, num_classes)),
+        )
+    )
+
+
+class LitBNComparisonNet(ImageClassifier):
+    """Caffe's three-convolution CIFAR-10 network; it expects `normalization="mean_image"`."""
+
+    _nesterov = False
+
+    def __init__(
+        self,
+        *,
+        batch_norm: bool = False,
+        activation: Literal["relu", "sigmoid"] = "relu",
+        dropout: float = 0.0,
+        num_classes: int = 10,
+        in_channels: int = 3,
+        image_size: int = 32,
+        learning_rate: float = 0.001,
+        learning_rate_drops: Sequence[float] = (6 / 7,),
+        momentum: float = 0.9,
+        weight_decay: float = 0.004,
+        channels_last: bool = False,
+        compile_network: bool = False,
+    ) -> None:
+        check_network_arguments(num_classes, in_channels, image_size, dropout, smallest_image=8)
+        check_choice("activation", activation, _ACTIVATIONS)
+        network = bn_comparison_net(
+            batch_norm, activation, dropout, num_classes, in_channels, image_size
+        )
+        super().__init__(
+            network,
+            num_classes=num_classes,
+            learning_rate=learning_rate,
+            learning_rate_drops=learning_rate_drops,
+            momentum=momentum,
+            weight_decay=weight_decay,
+            channels_last=channels_last,
+            compile_network=compile_network,
+        )
+        self.save_hyperparameters()

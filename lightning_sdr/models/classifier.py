@@ -1,0 +1,155 @@
+"""The training loop that every image model shares."""
+
+import math
+from collections.abc import Sequence
+from numbers import Integral, Real
+from typing import Any, ClassVar
+
+import torch
+from lightning.pytorch import LightningModule
+from lightning.pytorch.utilities.types import OptimizerLRSchedulerConfig
+from torch import Tensor, nn
+from torch.nn import functional
+from typing_extensions import override
+
+from lightning_sdr._checks import check_number
+from lightning_sdr._seeding import derive_seed, seeded_global_generator
+from lightning_sdr.data.progress import SavedSeed, batches_done
+from lightning_sdr.models.scores import Scores
+
+_SEED_KEY = "dropout_seed"
+
+
+class ImageClassifier(LightningModule):
+    """Trains `network` by SGD on the cross-entropy, with a learning rate that drops in steps."""
+
+    _nesterov: ClassVar[bool] = True
+    _top5: ClassVar[bool] = False
+
+    def __init__(
+        self,
+        network: nn.Module,
+        *,
+        num_classes: int,
+        learning_rate: float,
+        learning_rate_drops: Sequence[float],
+        momentum: float,
+        weight_decay: float,
+        channels_last: bool,
+        compile_network: bool,
+    ) -> None:
+        super().__init__()
+        self.learning_rate = check_number("learning_rate", learning_rate, 0, open_low=True)
+        self.learning_rate_drops = [
+            check_number("each of learning_rate_drops", drop, 0, 1, open_low=True)
+            for drop in learning_rate_drops
+        ]
+        self.momentum = check_number("momentum", momentum, 0, 1)
+        self.weight_decay = check_number("weight_decay", weight_decay, 0)
+        self.channels_last = channels_last
+        self.compile_network = compile_network
+        self.network = network
+        if channels_last:
+            self.network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.val_scores = Scores(num_classes, top5=self._top5)
+        self.test_scores = Scores(num_classes, top5=self._top5)
+        self._seed = SavedSeed()
+
+    @override
+    def forward(self, images: Tensor) -> Tensor:
+        """Return the logits."""
+        if self.channels_last:
+            images = images.contiguous(memory_format=torch.channels_last)
+        logits: Tensor = self.network(images)
+        return logits
+
+    @override
+    def setup(self, stage: str) -> None:
+        if stage == "fit":
+            self._seed.start_run(self.trainer)
+        if self.compile_network:
+            # In place, so no key changes; and only now, as a pickled module forgets it.
+            self.network.compile()
+
+    @override
+    def training_step(self, batch: Sequence[Tensor], batch_idx: int) -> Tensor:
+        images, labels = batch
+        seed = derive_seed(
+            self._seed.value, "forward", self.global_rank, batches_done(self.trainer)
+        )
+        with seeded_global_generator(seed, self.device):
+            loss = functional.cross_entropy(_widened(self(images)), labels)
+        self.log("train/batch_loss", loss, prog_bar=True)
+        self.log(
+            "train/loss", loss, on_step=False, on_epoch=True, sync_dist=True, batch_size=len(labels)
+        )
+        return loss
+
+    @override
+    def validation_step(self, batch: Sequence[Tensor], batch_idx: int) -> None:
+        self._score("val", self.val_scores, batch)
+
+    @override
+    def test_step(self, batch: Sequence[Tensor], batch_idx: int) -> None:
+        self._score("test", self.test_scores, batch)
+
+    def _score(self, split: str, scores: Scores, batch: Sequence[Tensor]) -> None:
+        images, labels = batch
+        scores.add(_widened(self(images)), labels)
+        for name, metric in scores.metrics():
+            self.log(f"{split}/{name}", metric, prog_bar=split == "val", batch_size=len(labels))
+
+    @override
+    def predict_step(self, batch: Tensor | Sequence[Tensor], batch_idx: int = 0) -> Tensor:
+        """Return class probabilities, for images with or without labels."""
+        return _widened(self(batch if isinstance(batch, Tensor) else batch[0])).softmax(dim=1)
+
+    @override
+    def configure_optimizers(self) -> OptimizerLRSchedulerConfig:
+        optimizer = torch.optim.SGD(
+            self.parameters(),
+            lr=self.learning_rate,
+            momentum=self.momentum,
+            weight_decay=self.weight_decay,
+            nesterov=self._nesterov and self.momentum > 0,
+        )
+        steps = self.trainer.estimated_stepping_batches
+        # A run of unknown length (reported as inf or -1) has no fractions to drop at.
+        fractions = self.learning_rate_drops if 0 < steps < math.inf else []
+        drops = [max(1, round(fraction * steps)) for fraction in fractions]
+        # Unlike MultiStepLR, this saves no milestones: a lengthened run gets its own.
+        scheduler = torch.optim.lr_scheduler.LambdaLR(
+            optimizer, lambda step: 0.1 ** sum(step >= drop for drop in drops)
+        )
+        return {
+            "optimizer": optimizer,
+            "lr_scheduler": {"scheduler": scheduler, "interval": "step"},
+        }
+
+    @override
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint[_SEED_KEY] = self._seed.state_dict()
+        saved = checkpoint.get(self.CHECKPOINT_HYPER_PARAMS_KEY, {})
+        saved.update({name: _primitive(value) for name, value in saved.items()})
+
+    @override
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if _SEED_KEY in checkpoint:
+            self._seed.load_state_dict(checkpoint[_SEED_KEY])
+
+
+def _widened(logits: Tensor) -> Tensor:
+    return logits.to(torch.promote_types(logits.dtype, torch.float32))
+
+
+def _primitive(value: object) -> object:
+    """Strip the NumPy and OmegaConf types that a sweep passes and `weights_only` refuses."""
+    if isinstance(value, bool):
+        return value
+    if isinstance(value, str):
+        return str(value)
+    if isinstance(value, Real):
+        return int(value) if isinstance(value, Integral) else float(value)
+    if isinstance(value, Sequence):
+        return [_primitive(item) for item in value]
+    return _primitive(value.tolist()) if hasattr(value, "tolist") else value

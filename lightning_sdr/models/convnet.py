@@ -1,0 +1,121 @@
+"""Reconstructions of the four convnets in section 5.2 of Li, Gong and Yang."""
+
+from collections import OrderedDict
+from collections.abc import Sequence
+from typing import Literal, get_args
+
+from torch import nn
+
+from lightning_sdr._checks import check_choice
+from lightning_sdr.models.arguments import check_network_arguments
+from lightning_sdr.models.classifier import ImageClassifier
+from lightning_sdr.models.layers import CrossChannelNorm, LocallyConnected2d, with_gaussian_weights
+
+Variant = Literal["mnist", "svhn", "cifar10", "cifar100"]
+
+_HIDDEN_SIZES = {"mnist": [150], "svhn": [512], "cifar10": [128], "cifar100": [128, 128]}
+_Layers = OrderedDict[str, nn.Module]
+
+
+def _pool() -> nn.Module:
+    """Return the pooling that takes a side of n to n // 2."""
+    return nn.MaxPool2d(3, 2, ceil_mode=True)
+
+
+def _mnist_trunk(in_channels: int, image_size: int) -> tuple[_Layers, int]:
+    layers: _Layers = OrderedDict(
+        conv1=with_gaussian_weights(nn.Conv2d(in_channels, 32, 4)),
+        pool1=_pool(),
+        relu1=nn.ReLU(),
+        conv2=with_gaussian_weights(nn.Conv2d(32, 64, 5)),
+        pool2=_pool(),
+        relu2=nn.ReLU(),
+    )
+    side = ((image_size - 3) // 2 - 4) // 2
+    return layers, 64 * side**2
+
+
+def _local_trunk(in_channels: int, image_size: int) -> tuple[_Layers, int]:
+    side = image_size // 4
+    layers: _Layers = OrderedDict(
+        conv1=with_gaussian_weights(nn.Conv2d(in_channels, 64, 5, padding=2)),
+        pool1=_pool(),
+        relu1=nn.ReLU(),  # The same as before max-pooling, for a quarter of the work.
+        norm1=CrossChannelNorm(64),
+        conv2=with_gaussian_weights(nn.Conv2d(64, 64, 5, padding=2)),
+        relu2=nn.ReLU(),
+        norm2=CrossChannelNorm(64),
+        pool2=_pool(),
+        local3=LocallyConnected2d(64, 64, side),
+        relu3=nn.ReLU(),
+        local4=LocallyConnected2d(64, 32, side),
+        relu4=nn.ReLU(),
+    )
+    return layers, 32 * side**2
+
+
+def convnet(
+    variant: Variant, dropout: float, num_classes: int, in_channels: int, image_size: int
+) -> nn.Module:
+    trunk = _mnist_trunk if variant == "mnist" else _local_trunk
+    layers, features = trunk(in_channels, image_size)
+    layers["flatten"] = nn.Flatten()
+    for number, size in enumerate(_HIDDEN_SIZES[variant], start=1):
+        layers[f"fc{number}"] = with_gaussian_weights(nn.Linear(features, size))
+        layers[f"fc{number}_relu"] = nn.ReLU()
+        if number == 1:
+            layers["dropout"] = nn.Dropout(dropout)
+        features = size
+    layers["classifier"] = with_gaussian_weights(nn.Linear(features, num_classes))
+    return nn.Sequential(layers)
+
+
+class LitConvNet(ImageClassifier):
+    """The convnet for one data set; it expects `normalization="mean_image"`.
+
+    The classes, channels and image size are that data set's unless they are given.
+    """
+
+    _nesterov = False
+
+    def __init__(
+        self,
+        variant: Variant,
+        *,
+        dropout: float = 0.0,
+        num_classes: int | None = None,
+        in_channels: int | None = None,
+        image_size: int | None = None,
+        learning_rate: float = 0.001,
+        learning_rate_drops: Sequence[float] = (0.75,),
+        momentum: float = 0.9,
+        weight_decay: float = 0.0,
+        channels_last: bool = False,
+        compile_network: bool = False,
+    ) -> None:
+        check_choice("variant", variant, get_args(Variant))
+        if num_classes is None:
+            num_classes = 100 if variant == "cifar100" else 10
+        if in_channels is None:
+            in_channels = 1 if variant == "mnist" else 3
+        if image_size is None:
+            image_size = 28 if variant == "mnist" else 32
+        check_network_arguments(
+            num_classes,
+            in_channels,
+            image_size,
+            dropout,
+            smallest_image=15 if variant == "mnist" else 4,
+        )
+        network = convnet(variant, dropout, num_classes, in_channels, image_size)
+        super().__init__(
+            network,
+            num_classes=num_classes,
+            learning_rate=learning_rate,
+            learning_rate_drops=learning_rate_drops,
+            momentum=momentum,
+            weight_decay=weight_decay,
+            channels_last=channels_last,
+            compile_network=compile_network,
+        )
+        self.save_hyperparameters()

@@ -1,0 +1,61 @@
+"""The DenseNets on which Frazier-Logue and Hanson test the stochastic delta rule."""
+
+from collections.abc import Sequence
+
+from lightning_sdr.models.arguments import check_network_arguments
+from lightning_sdr.models.classifier import ImageClassifier
+from lightning_sdr.models.dense_blocks import densenet
+
+
+class LitDenseNet(ImageClassifier):
+    """DenseNet for small images, with dropout behind every convolution but the first.
+
+    Args:
+        depth: 3n + 4, or 6n + 4 with bottlenecks, for n layers in each of the three blocks.
+        growth_rate: The channels that each layer adds.
+        bottleneck: Whether each layer starts with a 1×1 convolution.
+        compression: The share of the channels that a transition keeps.
+        memory_efficient: Recompute each layer's input in backward instead of keeping it.
+    """
+
+    def __init__(
+        self,
+        depth: int,
+        *,
+        growth_rate: int = 12,
+        bottleneck: bool = False,
+        compression: float = 1.0,
+        memory_efficient: bool = False,
+        dropout: float = 0.0,
+        num_classes: int = 10,
+        in_channels: int = 3,
+        image_size: int = 32,
+        learning_rate: float = 0.1,
+        learning_rate_drops: Sequence[float] = (0.5, 0.75),
+        momentum: float = 0.9,
+        weight_decay: float = 1e-4,
+        channels_last: bool = False,
+        compile_network: bool = False,
+    ) -> None:
+        check_network_arguments(num_classes, in_channels, image_size, dropout, smallest_image=4)
+        network = densenet(
+            depth,
+            growth_rate=growth_rate,
+            bottleneck=bottleneck,
+            compression=compression,
+            memory_efficient=memory_efficient,
+            dropout=dropout,
+            num_classes=num_classes,
+            in_channels=in_channels,
+        )
+        super().__init__(
+            network,
+            num_classes=num_classes,
+            learning_rate=learning_rate,
+            learning_rate_drops=learning_rate_drops,
+            momentum=momentum,
+            weight_decay=weight_decay,
+            channels_last=channels_last,
+            compile_network=compile_network,
+        )
+        self.save_hyperparameters()

@@ -1,0 +1,54 @@
+"""A multilayer perceptron."""
+
+from collections import OrderedDict
+from collections.abc import Sequence
+
+from torch import nn
+
+from lightning_sdr._checks import check_integer
+from lightning_sdr.models.arguments import check_network_arguments
+from lightning_sdr.models.classifier import ImageClassifier
+
+
+def mlp(inputs: int, hidden_sizes: Sequence[int], num_classes: int, dropout: float) -> nn.Module:
+    layers: OrderedDict[str, nn.Module] = OrderedDict(flatten=nn.Flatten())
+    for number, size in enumerate(hidden_sizes, start=1):
+        layers[f"fc{number}"] = nn.Linear(inputs, check_integer("each of hidden_sizes", size, 1))
+        layers[f"relu{number}"] = nn.ReLU(inplace=True)
+        layers[f"dropout{number}"] = nn.Dropout(dropout)
+        inputs = size
+    layers["classifier"] = nn.Linear(inputs, num_classes)
+    return nn.Sequential(layers)
+
+
+class LitMLP(ImageClassifier):
+    """Fully connected ReLU layers of `hidden_sizes` units, each with dropout behind it."""
+
+    def __init__(
+        self,
+        *,
+        hidden_sizes: Sequence[int] = (256, 256),
+        dropout: float = 0.0,
+        num_classes: int = 10,
+        in_channels: int = 1,
+        image_size: int = 8,
+        learning_rate: float = 0.05,
+        learning_rate_drops: Sequence[float] = (0.5, 0.75),
+        momentum: float = 0.9,
+        weight_decay: float = 1e-4,
+        channels_last: bool = False,
+        compile_network: bool = False,
+    ) -> None:
+        check_network_arguments(num_classes, in_channels, image_size, dropout, smallest_image=1)
+        network = mlp(in_channels * image_size**2, hidden_sizes, num_classes, dropout)
+        super().__init__(
+            network,
+            num_classes=num_classes,
+            learning_rate=learning_rate,
+            learning_rate_drops=learning_rate_drops,
+            momentum=momentum,
+            weight_decay=weight_decay,
+            channels_last=channels_last,
+            compile_network=compile_network,
+        )
+        self.save_hyperparameters()

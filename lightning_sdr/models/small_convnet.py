@@ -1,0 +1,65 @@
+"""A small BatchNorm convnet that trains quickly on a CPU."""
+
+from collections import OrderedDict
+from collections.abc import Sequence
+
+from torch import nn
+
+from lightning_sdr._checks import check_integer
+from lightning_sdr.models.arguments import check_network_arguments
+from lightning_sdr.models.classifier import ImageClassifier
+
+
+def small_convnet(width: int, in_channels: int, num_classes: int, dropout: float) -> nn.Module:
+    layers: OrderedDict[str, nn.Module] = OrderedDict()
+    for number, multiple in enumerate((1, 2, 2, 4, 4), start=1):
+        channels = multiple * width
+        layers[f"conv{number}"] = nn.Conv2d(in_channels, channels, 3, padding=1, bias=False)
+        if number in (1, 3):
+            # Pooling first leaves BatchNorm and ReLU a quarter of the work.
+            layers[f"pool{number}"] = nn.MaxPool2d(2)
+        layers[f"norm{number}"] = nn.BatchNorm2d(channels)
+        layers[f"relu{number}"] = nn.ReLU(inplace=True)
+        if number == 3:
+            layers["dropout1"] = nn.Dropout(dropout)
+        in_channels = channels
+    layers.update(
+        average=nn.AdaptiveAvgPool2d(1),
+        flatten=nn.Flatten(),
+        dropout2=nn.Dropout(dropout),
+        classifier=nn.Linear(in_channels, num_classes),
+    )
+    return nn.Sequential(layers)
+
+
+class LitSmallConvNet(ImageClassifier):
+    """Five 3×3 convolutions of `width` to 4·`width` channels, for images of any size from 8."""
+
+    def __init__(
+        self,
+        *,
+        width: int = 16,
+        dropout: float = 0.0,
+        num_classes: int = 10,
+        in_channels: int = 3,
+        image_size: int = 32,
+        learning_rate: float = 0.1,
+        learning_rate_drops: Sequence[float] = (0.5, 0.75),
+        momentum: float = 0.9,
+        weight_decay: float = 5e-4,
+        channels_last: bool = False,
+        compile_network: bool = False,
+    ) -> None:
+        check_network_arguments(num_classes, in_channels, image_size, dropout, smallest_image=8)
+        network = small_convnet(check_integer("width", width, 1), in_channels, num_classes, dropout)
+        super().__init__(
+            network,
+            num_classes=num_classes,
+            learning_rate=learning_rate,
+            learning_rate_drops=learning_rate_drops,
+            momentum=momentum,
+            weight_decay=weight_decay,
+            channels_last=channels_last,
+            compile_network=compile_network,
+        )
+        self.save_hyperparameters()
