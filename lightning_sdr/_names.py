@@ -24,12 +24,14 @@ def as_globs(argument: str, globs: str | Sequence[str] | None) -> list[str] | No
     raise ValueError(f"{argument} must be a glob or a list of globs, got {globs!r}.")
 
 
-def matching(argument: str, globs: Sequence[str], names: Collection[str], kind: str) -> set[str]:
-    """Return the `names` that match a glob. A glob that matches no `kind` is an error."""
+def matching(
+    argument: str, globs: Sequence[str], names: Collection[str], kind: str, *, required: bool = True
+) -> set[str]:
+    """Return the `names` that match a glob. If `required`, each glob must match some `kind`."""
     found: set[str] = set()
     for glob in globs:
         hits = {name for name in names if fnmatchcase(name, glob)}
-        if not hits:
+        if required and not hits:
             nearest = ", ".join(map(repr, get_close_matches(glob, names, cutoff=0)))
             hint = f"the nearest names are {nearest}" if names else "the model has none"
             raise ValueError(f"{argument} glob {glob!r} matches no {kind}; {hint}.")

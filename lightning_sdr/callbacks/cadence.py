@@ -1,0 +1,74 @@
+"""Which optimiser steps update σ."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from lightning.pytorch import Trainer
+
+from lightning_sdr._checks import check_integer
+
+
+class Cadence:
+    """Counts each optimiser's steps: `global_step` sums them, and misses raw optimisers."""
+
+    def __init__(
+        self, updates_per_epoch: int | None, every_n_steps: int | None, start_step: int
+    ) -> None:
+        if updates_per_epoch is not None and every_n_steps is not None:
+            raise ValueError(
+                f"Give updates_per_epoch or every_n_steps, not both; got {updates_per_epoch} "
+                f"and {every_n_steps}."
+            )
+        self._per_epoch = check_integer(
+            "updates_per_epoch", 2 if updates_per_epoch is None else updates_per_epoch, 1
+        )
+        if every_n_steps is not None:
+            every_n_steps = check_integer("every_n_steps", every_n_steps, 1)
+        self._every_n_steps = every_n_steps
+        self._start_step = check_integer("start_step", start_step, 0)
+        self._batch_index = 0
+        self.load_state_dict({})
+
+    @property
+    def steps(self) -> int:
+        """The steps of the busiest optimiser."""
+        return max(self._steps, default=0)
+
+    @property
+    def started(self) -> bool:
+        return self.steps >= self._start_step
+
+    def begin_run(self, trainer: Trainer) -> None:
+        if self._every_n_steps is None and trainer.num_training_batches == float("inf"):
+            raise ValueError(
+                "The training data has no length, so SDR cannot place updates_per_epoch; "
+                "give every_n_steps instead."
+            )
+        count = len(trainer.optimizers)
+        if len(self._steps) != count:
+            # Not 0: SDR may join a run that is under way.
+            self._steps = [trainer.global_step // count] * count
+            self._batches_done = [0] * count
+
+    def begin_batch(self, batch_index: int) -> None:
+        self._batch_index = batch_index
+        if batch_index == 0:
+            self._batches_done = [0] * len(self._steps)
+
+    def count_step(self, trainer: Trainer, optimizer: int) -> bool:
+        """Count a step of that optimiser, and return whether an update falls on it."""
+        self._steps[optimizer] += 1
+        if self._every_n_steps is not None:
+            return self._steps[optimizer] % self._every_n_steps == 0
+        batches = int(trainer.num_training_batches)
+        before = self._batches_done[optimizer]
+        done = batches if trainer.is_last_batch else self._batch_index + 1
+        self._batches_done[optimizer] = done
+        return done * self._per_epoch // batches > before * self._per_epoch // batches
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"steps": list(self._steps), "batches_done": list(self._batches_done)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._steps: list[int] = list(state.get("steps", ()))
+        self._batches_done: list[int] = list(state.get("batches_done", ()))

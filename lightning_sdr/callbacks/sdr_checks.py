@@ -1,0 +1,149 @@
+"""What SDR refuses before the first step, and what it warns of once."""
+
+from collections.abc import Iterable, Sequence
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.utilities import rank_zero_warn
+from lightning.pytorch.utilities.warnings import PossibleUserWarning
+from torch import nn
+from torch.optim import LBFGS
+
+from lightning_sdr.sdr.bank import Bank
+from lightning_sdr.sdr.selection import Slot
+
+_WHAT_WORKS = (
+    "use one device, 'ddp', 'ddp_spawn', or FSDP2 through "
+    "ModelParallelStrategy(tensor_parallel_size=1)"
+)
+_REFUSED_STRATEGIES = {
+    "FSDPStrategy": "it flattens the parameters",
+    "XLAFSDPStrategy": "it flattens the parameters",
+    "DeepSpeedStrategy": "it hides the gradients",
+}
+_PATIENCE_STEPS = 100
+_NEGLIGIBLE_RATIO = 1e-3
+_SWAMPING_RATIO = 1.5
+
+
+def _is_a(instance: object, class_name: str) -> bool:
+    # By name, as `lightning.pytorch` and `pytorch_lightning` each have their own classes.
+    return any(cls.__name__ == class_name for cls in type(instance).__mro__)
+
+
+def check_strategy(strategy: object) -> None:
+    for name, reason in _REFUSED_STRATEGIES.items():
+        if _is_a(strategy, name):
+            raise ValueError(f"SDR cannot train under {name}, as {reason}; {_WHAT_WORKS}.")
+    mesh = getattr(strategy, "device_mesh", None)
+    if _is_a(strategy, "ModelParallelStrategy") and mesh and mesh["tensor_parallel"].size() > 1:
+        raise ValueError(
+            "SDR cannot train under tensor parallelism, as copies of a weight would get "
+            f"different noise and drift apart; {_WHAT_WORKS}."
+        )
+
+
+def check_optimizers(trainer: Trainer) -> None:
+    if any(isinstance(optimizer, LBFGS) for optimizer in trainer.optimizers):
+        raise ValueError(
+            "SDR cannot train with LBFGS, which evaluates the loss many times for one draw; "
+            "use an optimiser that evaluates it once a step, such as SGD or Adam."
+        )
+
+
+def check_disjoint(ours: Sequence[Slot], theirs: Sequence[Slot]) -> None:
+    taken = {id(slot.parameter) for slot in theirs}
+    for slot in ours:
+        if id(slot.parameter) in taken:
+            raise ValueError(
+                f"Two SDR callbacks both select {slot.name!r}; give them include or exclude "
+                "globs that do not overlap."
+            )
+
+
+def warn_of_zero_grad_hooks(trainer: Trainer) -> None:
+    module = trainer.lightning_module
+    if not module.automatic_optimization:
+        return
+    for owner in [module, *trainer.callbacks]:  # type: ignore[attr-defined]
+        home = getattr(owner.on_before_zero_grad, "__module__", "") or ""
+        if not home.startswith(("lightning.", "pytorch_lightning.")):
+            rank_zero_warn(
+                f"{type(owner).__name__}.on_before_zero_grad runs before backward, so it sees "
+                "SDR's noisy weights; update a teacher or an average in on_train_batch_end."
+            )
+
+
+def _share_done(trainer: Trainer) -> float:
+    epochs, steps = trainer.max_epochs or -1, trainer.max_steps
+    within = trainer.fit_loop.epoch_loop.batch_progress.current.processed
+    epochs_done = trainer.current_epoch + within / trainer.num_training_batches
+    return max(epochs_done / epochs, trainer.global_step / steps if steps > 0 else 0)
+
+
+class Watch:
+    """Warns, once each, of trouble that shows only while a fit runs."""
+
+    def __init__(self, trainer: Trainer, model: nn.Module) -> None:
+        wrapped = _is_a(trainer.strategy, "DDPStrategy") and trainer.world_size > 1
+        self._unreduced = {id(p) for p in model.parameters() if wrapped and not p.requires_grad}
+        self._banks: Sequence[Bank] | None = None
+        self._without_gradient: list[Slot] = []
+        self._steps = 0
+        self._said: set[str] = set()
+
+    def _say(self, topic: str, message: str, category: type[Warning] = UserWarning) -> None:
+        if topic not in self._said:
+            self._said.add(topic)
+            rank_zero_warn(message, category=category)
+
+    def after_draw(self, banks: Sequence[Bank]) -> None:
+        if banks is self._banks:
+            return
+        slots = [slot for bank in banks for slot in bank.slots]
+        if self._banks is None:
+            self._without_gradient = slots
+        self._banks = banks
+        if late := _names(slot for slot in slots if id(slot.parameter) in self._unreduced):
+            self._say(
+                "unreduced",
+                f"{late} became trainable after DDP wrapped the model, so gradients, μ and σ there "
+                "differ between processes; unfreeze before the fit, or start a new one.",
+            )
+
+    def before_step(self) -> None:
+        if self._without_gradient:
+            self._without_gradient = [s for s in self._without_gradient if s.parameter.grad is None]
+            self._steps += 1
+            if self._steps == _PATIENCE_STEPS:
+                self.report_missing_gradients()
+
+    def report_missing_gradients(self) -> None:
+        if self._steps and (names := _names(self._without_gradient)):
+            self._say(
+                "gradient",
+                f"SDR adds noise to {names}, which got no gradient in {self._steps} steps; "
+                "freeze what is not trained, or name it in exclude.",
+            )
+        self._without_gradient = []
+
+    def judge_noise(self, trainer: Trainer, ratio: float, *, sustained: bool) -> None:
+        if ratio > _SWAMPING_RATIO:
+            remedy = "noise_ratio" if sustained else "beta or sigma_init, or set noise_ratio"
+            self._say(
+                "swamps",
+                f"SDR's noise swamps the weights (rms σ is {ratio:.2g} times rms μ); "
+                f"lower {remedy}.",
+                PossibleUserWarning,
+            )
+        elif 0 < ratio < _NEGLIGIBLE_RATIO and not sustained and _share_done(trainer) < 0.5:
+            self._say(
+                "drained",
+                f"SDR's noise has drained to {ratio:.1e} of the weights with most of the run "
+                "ahead, so it does next to nothing from here; set noise_ratio to make it last.",
+                PossibleUserWarning,
+            )
+
+
+def _names(slots: Iterable[Slot]) -> str:
+    names = [repr(slot.name) for slot in slots]
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")

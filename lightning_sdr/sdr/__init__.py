@@ -1,0 +1,5 @@
+"""The stochastic delta rule in plain PyTorch."""
+
+from lightning_sdr.sdr.weight_noise import WeightNoise
+
+__all__ = ["WeightNoise"]

@@ -1,0 +1,55 @@
+"""FSDP2 shards a parameter as a DTensor. For a plain tensor each function here does nothing."""
+
+import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup
+from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+
+
+def local(tensor: Tensor) -> Tensor:
+    """Return this process's part, sharing its memory."""
+    return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+
+
+def shard_of(full: Tensor, like: Tensor) -> Tensor:
+    """Cut this process's part from a tensor that every process holds whole."""
+    if not isinstance(like, DTensor):
+        return full
+    sharded = distribute_tensor(full, like.device_mesh, like.placements, src_data_rank=None)
+    return local(sharded).clone()
+
+
+def sharded_like(part: Tensor, like: Tensor) -> Tensor:
+    if not isinstance(like, DTensor):
+        return part
+    return DTensor.from_local(
+        part, like.device_mesh, like.placements, shape=like.shape, stride=like.stride()
+    )
+
+
+def gathered(tensor: Tensor) -> Tensor:
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def first_local_row(tensor: Tensor) -> int:
+    if not isinstance(tensor, DTensor):
+        return 0
+    _, offset = compute_local_shape_and_global_offset(
+        tensor.shape, tensor.device_mesh, tensor.placements
+    )
+    return offset[0]
+
+
+def shard_groups(tensor: Tensor) -> tuple[ProcessGroup, ...]:
+    """Return the process groups over which `tensor` is split."""
+    if not isinstance(tensor, DTensor):
+        return ()
+    split = [axis for axis, placement in enumerate(tensor.placements) if placement.is_shard()]
+    return tuple(tensor.device_mesh.get_group(axis) for axis in split)
+
+
+def sum_over(groups: tuple[ProcessGroup, ...], value: Tensor) -> Tensor:
+    for group in groups:
+        torch.distributed.all_reduce(value, group=group)
+    return value
