@@ -1,0 +1,29 @@
+# A reconstruction of the dropout paper's convnet for MNIST.
+trainer:
+  max_epochs: 17 # About 8,000 steps on the whole training set.
+model:
+  class_path: lightning_sdr.models.LitConvNet
+  init_args:
+    variant: mnist
+    learning_rate: 0.001
+    momentum: 0.9
+data:
+  class_path: lightning_sdr.data.MNISTDataModule
+  init_args:
+    batch_size: 128
+    normalization: mean_image
+overlays:
+  sdr: {}
+  sdr-reference: {}
+  sdr-sustained: {}
+  dropout:
+    model: {init_args: {dropout: 0.5}}
+  evolutional-dropout:
+    model: {init_args: {dropout: 0.5}}
+  image-folder:
+    data: {init_args: {in_channels: 1, image_size: 28}}
+  fast: {}
+arms:
+  none: []
+  dropout: [--config, dropout]
+  evolutional-dropout: [--config, evolutional-dropout]

@@ -1,0 +1,28 @@
+# A reconstruction of the dropout paper's convnet for SVHN.
+trainer:
+  max_epochs: 21 # About 12,000 steps on the whole training set.
+model:
+  class_path: lightning_sdr.models.LitConvNet
+  init_args:
+    variant: svhn
+    learning_rate: 0.001
+    momentum: 0.9
+data:
+  class_path: lightning_sdr.data.SVHNDataModule
+  init_args:
+    batch_size: 128
+    normalization: mean_image
+overlays:
+  sdr: {}
+  sdr-reference: {}
+  sdr-sustained: {}
+  dropout:
+    model: {init_args: {dropout: 0.5}}
+  evolutional-dropout:
+    model: {init_args: {dropout: 0.5}}
+  image-folder: {}
+  fast: {}
+arms:
+  none: []
+  dropout: [--config, dropout]
+  evolutional-dropout: [--config, evolutional-dropout]

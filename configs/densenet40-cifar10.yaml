@@ -1,0 +1,36 @@
+# DenseNet-40 on CIFAR-10 (SDR paper).
+trainer:
+  max_epochs: 100
+model:
+  class_path: lightning_sdr.models.LitDenseNet
+  init_args:
+    depth: 40
+    growth_rate: 12
+    learning_rate: 0.25
+    learning_rate_drops: [0.5, 0.75]
+    momentum: 0.9
+    weight_decay: 0.0001
+data:
+  class_path: lightning_sdr.data.CIFAR10DataModule
+  init_args:
+    batch_size: 100
+    augment: true
+overlays:
+  sdr:
+    sdr: {every_n_steps: 1}
+  sdr-reference:
+    sdr: {beta: 0.1, zeta: 0.999}
+  sdr-sustained: {}
+  dropout:
+    model: {init_args: {dropout: 0.2}}
+  evolutional-dropout:
+    model: {init_args: {dropout: 0.2}}
+    # At so low a rate the multinomial sampler would add five times dropout's variance.
+    evolutional_dropout: {sampler: bernoulli}
+  image-folder: {}
+  fast: {}
+arms:
+  none: []
+  dropout: [--config, dropout]
+  sdr: [--config, sdr]
+  sdr-reference: [--config, sdr-reference]

@@ -1,0 +1,2 @@
+# Evolutional dropout in place of the model's dropout layers.
+evolutional_dropout: {}

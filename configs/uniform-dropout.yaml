@@ -1,0 +1,2 @@
+# Multinomial dropout with equal probabilities, for the logistic recipes.
+# Each recipe sets its own model's arguments, under `overlays: {uniform-dropout: ...}`.

@@ -1,0 +1,78 @@
+"""From a resolved config to a Trainer, a model and its data."""
+
+from collections.abc import Sequence
+from copy import deepcopy
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from lightning.pytorch import (
+    Callback,
+    LightningDataModule,
+    LightningModule,
+    Trainer,
+    seed_everything,
+)
+from lightning.pytorch.cli import LightningCLI, instantiate_class
+from lightning.pytorch.plugins.io import TorchCheckpointIO
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
+
+from lightning_sdr._checks import check_number
+from lightning_sdr.recipes.checkpoints import AtomicCheckpointIO
+from lightning_sdr.recipes.errors import ConfigError
+from lightning_sdr.recipes.files import Config
+from lightning_sdr.recipes.parser import METHODS, parsing
+
+
+@dataclass(frozen=True)
+class Run:
+    trainer: Trainer
+    model: LightningModule
+    data: LightningDataModule | None
+
+
+def build(
+    config: Config,
+    *,
+    seed: int | None = None,
+    callbacks: Sequence[Callback] = (),
+    **trainer_options: Any,
+) -> Run:
+    """Seed, then make what `config` describes. `trainer_options` replace the config's own."""
+    settings = {key: value for key, value in deepcopy(config).items() if value is not None}
+    settings.pop("format_version", None)
+    for option in trainer_options:
+        settings.get("trainer", {}).pop(option, None)
+    with parsing() as parser:
+        parsed = parser.parse_object(settings)
+        seed = parsed["seed_everything"] if seed is None else seed
+        if seed is not False:
+            check_number("seed_everything", seed, 0, 2**32 - 1)
+            seed_everything(seed, workers=True, verbose=False)
+        made = parser.instantiate(parsed)
+
+    model = made["model"]
+    if "optimizer" in settings:
+        model.configure_optimizers = partial(
+            _configure_optimizers, model, made["optimizer"], made.get("lr_scheduler")
+        )
+    elif "lr_scheduler" in settings:
+        raise ConfigError("lr_scheduler needs an optimizer key beside it.")
+
+    methods = [method(**vars(made[key])) for key, method in METHODS.items() if key in settings]
+    options = vars(made["trainer"]) | trainer_options
+    configured = options.pop("callbacks") or []
+    configured = configured if isinstance(configured, list) else [configured]
+    try:
+        trainer = Trainer(callbacks=[*methods, *configured, *callbacks], **options)
+    except (MisconfigurationException, ValueError) as error:
+        raise ConfigError(f"trainer: {' '.join(str(error).split())}") from None
+    if type(trainer.strategy.checkpoint_io) is TorchCheckpointIO:
+        trainer.strategy.checkpoint_io = AtomicCheckpointIO()
+    return Run(trainer, model, made.get("data"))
+
+
+def _configure_optimizers(model: LightningModule, optimizer: Any, scheduler: Any) -> Any:
+    made = instantiate_class(model.parameters(), optimizer)
+    schedule = instantiate_class(made, scheduler) if scheduler else None
+    return LightningCLI.configure_optimizers(model, made, schedule)

@@ -1,0 +1,202 @@
+"""Stacking configs, overlays and flags, in order, into arguments for the parser."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from lightning_sdr.recipes.errors import ConfigError, UnsuitedOverlayError, suggestion
+from lightning_sdr.recipes.files import (
+    Config,
+    dump_config,
+    model_class,
+    overlay_names,
+    packaged_paths,
+    parse_config,
+    read_config,
+)
+
+METHOD_KEYS = ("sdr", "evolutional_dropout")
+_OTHER_CADENCE = {"updates_per_epoch": "every_n_steps", "every_n_steps": "updates_per_epoch"}
+
+
+@dataclass(frozen=True)
+class Description:
+    """What a stack of configs says about itself, beside what it trains."""
+
+    name: str
+    overlays: list[str]
+    arms: Config
+    compare: Config
+
+
+def describe(args: Sequence[str]) -> Description:
+    stack = Stack(args)
+    name = re.sub(r"[^\w.-]+", "-", "-".join(stack.names)).strip(".-")[:100] or "run"
+    return Description(name, stack.suited_overlays(), stack.extras["arms"], stack.extras["compare"])
+
+
+def is_ours(class_path: str | None) -> bool:
+    return str(class_path).startswith("lightning_sdr.")
+
+
+class Stack:
+    """Command-line arguments, with each `--config` read and each overlay expanded."""
+
+    def __init__(self, args: Sequence[str]) -> None:
+        self.names: list[str] = []
+        self.extras: dict[str, Config] = {"overlays": {}, "arms": {}, "compare": {}}
+        # A method is on while it has an entry here, so `sdr: null` forgets earlier settings too.
+        self.methods: dict[str, list[str]] = {}
+        self.flags = list(_flags(args))
+        self._common: list[str] = []
+        self._model: str | None = None
+        self._recipe: str | None = None
+        self._overlay: str | None = None
+        for flag, value in self.flags:
+            if flag in ("--config", "-c"):
+                self._add_config(value)
+            else:
+                self._add_flag(flag, value)
+
+    def parser_args(self) -> list[str]:
+        return self._common + [arg for args in self.methods.values() for arg in args]
+
+    def suited_overlays(self) -> list[str]:
+        listed = list(self.extras["overlays"])
+        if listed and is_ours(self._model):
+            return listed
+        generic = {name: read_config(packaged_paths()[name]) for name in overlay_names()}
+        return listed + [
+            name
+            for name, config in generic.items()
+            if name not in listed and config and ("model" not in config or is_ours(self._model))
+        ]
+
+    def _add_config(self, value: str | None) -> None:
+        if not value:
+            raise ConfigError("--config needs a packaged config's name or a YAML file's path.")
+        if value.startswith("{"):
+            self._add_mapping(parse_config(value), value)
+            return
+        if value in self.extras["overlays"]:
+            self._add_overlay(value)
+            return
+        path = _find(value)
+        config = read_config(path)
+        if path.stem in overlay_names() and config == read_config(packaged_paths()[path.stem]):
+            self._add_overlay(path.stem)
+            return
+        if not config:
+            raise ConfigError(f"The config {value} is empty.")
+        if config.get("overlays") and model_class(config):
+            if self._recipe:
+                raise ConfigError(f"{self._recipe} and {value} are both recipes; give only one.")
+            self._recipe = value
+        if self._overlay and (config.get("overlays") or (model_class(config) and not self._model)):
+            raise ConfigError(f"The overlay {self._overlay} must come after its recipe, {value}.")
+        saved_run = path.name == "config.yaml" and path.absolute().parent.match("version_*")
+        self.names.append(path.absolute().parents[1].name if saved_run else path.stem)
+        self._add_mapping(config, value)
+
+    def _add_overlay(self, name: str) -> None:
+        self._check_suited(name)
+        self.names.append(name)
+        self._overlay = name
+        if name in overlay_names():
+            self._add_mapping(read_config(packaged_paths()[name]), name)
+        section = self.extras["overlays"].get(name)
+        self._add_mapping(_mapping(section, f"overlays.{name}", self._recipe or "the config"), name)
+
+    def _check_suited(self, name: str) -> None:
+        if name in self.extras["overlays"] or name in (suited := self.suited_overlays()):
+            return
+        if self._model is None:
+            raise UnsuitedOverlayError(f"The overlay {name} must come after its recipe.")
+        if self._recipe and is_ours(self._model):
+            raise UnsuitedOverlayError(
+                f"The overlay {name} does not suit {self._recipe}, which takes {', '.join(suited)}."
+            )
+        raise UnsuitedOverlayError(
+            f"The overlay {name} does not know which arguments of {self._model} to set; "
+            f"give them in your config under `overlays: {{{name}: ...}}`."
+        )
+
+    def _add_mapping(self, config: Config, source: str) -> None:
+        for key, merged in self.extras.items():
+            merged.update(_mapping(config.pop(key, None), key, source))
+        for key in METHOD_KEYS:
+            if key in config:
+                self._add_method(key, config.pop(key), source)
+        self._model = model_class(config) or self._model
+        if config:
+            self._common.append(f"--config={dump_config(config)}")
+
+    def _add_method(self, key: str, settings: Any, source: str) -> None:
+        if settings is None or settings is False:
+            self.methods.pop(key, None)
+            return
+        settings = _mapping(None if settings is True else settings, key, source)
+        for cadence, other in _OTHER_CADENCE.items():
+            if settings.get(cadence) is not None:
+                settings.setdefault(other, None)
+        args = self.methods.setdefault(key, [])
+        if settings:
+            args.append(f"--config={dump_config({key: settings})}")
+
+    def _add_flag(self, flag: str, value: str | None) -> None:
+        key, _, option = flag.removeprefix("--").partition(".")
+        argument = flag if value is None else f"{flag}={value}"
+        if key not in METHOD_KEYS:
+            if flag in ("--model", "--model.class_path"):
+                self._model = value
+            self._common.append(argument)
+        elif not option:
+            if value is None:
+                raise ConfigError(f"{flag} needs a value; did you mean --config {_dashed(key)}?")
+            self._add_mapping(parse_config(f"{key}: {value}"), flag)
+        else:
+            if key not in self.methods:
+                self._check_suited(_dashed(key))
+            args = self.methods.setdefault(key, [])
+            other = f"--{key}.{_OTHER_CADENCE.get(option)}"
+            # Two cadence flags contradict each other, which the callback reports.
+            if option in _OTHER_CADENCE and value != "null" and other not in dict(self.flags):
+                args.append(f"{other}=null")
+            args.append(argument)
+
+
+def _flags(args: Sequence[str]) -> Iterator[tuple[str, str | None]]:
+    """Yield each flag with its value, written `--flag value` or `--flag=value`."""
+    remaining = list(args)
+    while remaining:
+        word = remaining.pop(0)
+        flag, equals, value = word.partition("=")
+        if not flag.startswith("-"):
+            meant = f"--{word}" if equals else f"--config {word}"
+            raise ConfigError(f"Unexpected argument {word!r}; did you mean {meant}?")
+        if equals:
+            yield flag, value
+        elif remaining and not remaining[0].startswith("--") and remaining[0] not in ("-c", "-h"):
+            yield flag, remaining.pop(0)
+        else:
+            yield flag, None
+
+
+def _find(value: str) -> Path:
+    path = packaged_paths().get(value, Path(value).expanduser())
+    if path.exists():
+        return path
+    hint = suggestion(path.stem, packaged_paths(), "`lightning-sdr configs` lists the names.")
+    raise ConfigError(f"{value!r} is neither a packaged config nor a file; {hint}")
+
+
+def _mapping(value: Any, key: str, source: str) -> Config:
+    if value is None or isinstance(value, dict):
+        return dict(value or {})
+    raise ConfigError(f"{key} in {source} must hold `key: value` lines, got {value!r}.")
+
+
+def _dashed(key: str) -> str:
+    return key.replace("_", "-")
