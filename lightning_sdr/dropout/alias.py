@@ -11,15 +11,15 @@ from torch import Tensor
 
 # Up to this many units, 31 bits resolve the mean probability to one part in 8,192 or better.
 _MOST_UNITS_FOR_INT32 = 2**18
-# More than the rounding error in the sum of float32 probabilities.
-_SLACK = 2**-19
+# More than the few float32 roundings on the way from probabilities to tickets.
+_SLACK = 2**-20
 
 
 class AliasTable(NamedTuple):
     """Unit i is drawn with probability exactly `tickets[i] / 2**bits`.
 
-    An entry's high bits count the bucket's tickets that go to its alias; its low bits are the
-    alias XOR the bucket.
+    An entry's high bits are the last of the bucket's tickets that its own unit keeps (−1 for
+    none); its low bits are the alias XOR the bucket.
     """
 
     tickets: Tensor
@@ -37,40 +37,43 @@ def random_words(count: int, dtype: torch.dtype, device: torch.device) -> Tensor
     return bits.view(dtype)[:count]
 
 
-def _share_tickets(probabilities: Tensor, total: int) -> Tensor:
+def _share_tickets(probabilities: Tensor, live: Tensor, total: int) -> Tensor:
     """Round to whole tickets that sum to `total`, with at least one for each live unit."""
-    live = probabilities > 0
-    live |= ~live.any()
-    tickets = (probabilities * (total * (1 - _SLACK) - len(probabilities))).long()
-    rank = torch.nn.functional.pad(live.cumsum(0), (1, 0))
-    return tickets + (rank * (total - tickets.sum()) // rank[-1]).diff()
+    # An integer sum, as a float one may be off by more than the slack.
+    fine = probabilities * 2.0**60
+    to_share = total * (1 - _SLACK) - len(fine)
+    tickets = (fine * (to_share / fine.long().sum().clamp_(min=1).to(fine.dtype))).long()
+    rank = live.cumsum(0)
+    spare = rank * (total - tickets.sum()) // rank[-1]
+    return tickets.add_(spare.diff(prepend=spare.new_zeros(1)))
 
 
-def alias_table(probabilities: Tensor) -> AliasTable:
-    """Build the table for a vector that sums to 1. All zeros count as uniform."""
+def alias_table(probabilities: Tensor, live: Tensor) -> AliasTable:
+    """Build the table for a vector that sums to 1. Exactly the `live` units can be drawn."""
     n_units = len(probabilities)
     bits, dtype = (31, torch.int32) if n_units <= _MOST_UNITS_FOR_INT32 else (48, torch.int64)
     n_buckets = 2
     while n_buckets < n_units:  # A symbolic size has no `bit_length`.
         n_buckets *= 2
-    tickets = _share_tickets(probabilities, 2**bits)
+    capacity = 2**bits // n_buckets
+    tickets = _share_tickets(probabilities, live, 2**bits)
 
     # Lay the shortfalls end to end, and the surpluses too. A short bucket is filled by the unit
     # whose surplus lies where its shortfall begins. A unit that so gives more than its surplus
     # is short by the overshoot, and is filled by the next unit with a surplus.
-    balance = torch.nn.functional.pad(tickets, (0, n_buckets - n_units)) - 2**bits // n_buckets
-    surplus = balance.clamp(min=0)
+    balance = torch.constant_pad_nd(tickets, (0, n_buckets - n_units)) - capacity
+    surplus = balance.relu()
     shortfall = surplus - balance
     surplus_end, shortfall_end = surplus.cumsum(0), shortfall.cumsum(0)
-    gives = balance > 0
-    overshoot = shortfall_end[torch.searchsorted(shortfall_end, surplus_end)] - surplus_end
+    reached = shortfall_end.index_select(0, torch.searchsorted(shortfall_end, surplus_end))
+    gives = surplus.bool()
     begin = torch.where(gives, surplus_end, shortfall_end - shortfall)
+    given_away = torch.where(gives, reached, shortfall_end).sub_(begin)
     alias = torch.searchsorted(surplus_end, begin, right=True)
-    given_away = torch.where(gives, overshoot, shortfall)
 
-    # A bucket that gives all its tickets away would overflow: see `draw` for the `- 1`.
-    buckets = torch.arange(n_buckets, device=tickets.device)
-    entries = (given_away - 1) * n_buckets + ((alias ^ buckets) & (n_buckets - 1))
+    # A full bucket's alias is never used, and may lie past the end.
+    low_bits = (alias ^ torch.arange(n_buckets, device=alias.device)) & (n_buckets - 1)
+    entries = low_bits.add_(capacity - 1 - given_away, alpha=n_buckets)
     return AliasTable(tickets, entries.to(dtype), bits)
 
 
@@ -79,7 +82,7 @@ def look_up(table: AliasTable, words: Tensor) -> Tensor:
     low = len(table.entries) - 1
     buckets = words & low
     entries = table.entries.index_select(0, buckets)
-    # All ones if the word's high bits are at most the entry's. `where` is several times slower.
-    to_alias = words.bitwise_and_(2**table.bits - 1 - low).sub_(entries).sub_(1)
+    # All ones if the word's high bits exceed the entry's. `where` is several times slower.
+    to_alias = entries - words.bitwise_and_(2**table.bits - 1 - low)
     to_alias.bitwise_right_shift_(8 * words.dtype.itemsize - 1)
     return buckets.bitwise_xor_(entries.bitwise_and_(to_alias).bitwise_and_(low))

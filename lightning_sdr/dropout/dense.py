@@ -7,7 +7,7 @@ from torch import Tensor
 
 from lightning_sdr.dropout.alias import alias_table, look_up, random_words
 from lightning_sdr.dropout.probabilities import keep_probabilities
-from lightning_sdr.dropout.units import Axes
+from lightning_sdr.dropout.units import Axes, row_blocks
 
 _LARGEST_INT16 = 2**15 - 1
 # Up to this k, a count leaves int16's range around its mean with probability below 1e-55.
@@ -28,17 +28,22 @@ def _rounded_means(scale: Tensor) -> Tensor:
 
 def multinomial_mask(probabilities: Tensor, k: int, n_rows: int) -> Mask:
     """Draw mᵢ/(k·pᵢ) for each row, with m ~ Multinomial(k; p); 1 where pᵢ is 0."""
-    table = alias_table(probabilities)
-    live = probabilities > 0
-    scale = torch.where(live, (2**table.bits / k) / table.tickets.to(probabilities.dtype), 1)
-    start = (~live).int()
+    dead = probabilities.logical_not()
+    # With no live unit, the draws fall anywhere and count for nothing.
+    all_dead = dead.all()
+    table = alias_table(probabilities, dead == all_dead)
+    scale = (2**table.bits / k / table.tickets.to(probabilities.dtype)).masked_fill_(dead, 1)
+    start, step = dead.int(), (~all_dead).int()
     centred = _LARGEST_INT16 < k <= _MOST_DRAWS_FOR_INT16
     if centred:
         start -= _rounded_means(scale).int()
-    words = random_words(n_rows * k, table.entries.dtype, probabilities.device)
-    drawn = look_up(table, words).view(n_rows, k).long()
-    counts = start.repeat(n_rows, 1).scatter_add_(1, drawn, live.any().int().expand(n_rows, k))
-    return Mask(counts.short() if k <= _MOST_DRAWS_FOR_INT16 else counts, scale, centred)
+    dtype = torch.int16 if k <= _MOST_DRAWS_FOR_INT16 else torch.int32
+    counts = start.new_empty((n_rows, len(start)), dtype=dtype)
+    for block in row_blocks(counts):
+        words = random_words(len(block) * k, table.entries.dtype, block.device)
+        drawn = look_up(table, words).view(-1, k).long()
+        block.copy_(start.expand_as(block).scatter_add(1, drawn, step.expand_as(drawn)))
+    return Mask(counts, scale, centred)
 
 
 def bernoulli_mask(probabilities: Tensor, k: int, n_rows: int) -> Mask:
@@ -48,8 +53,12 @@ def bernoulli_mask(probabilities: Tensor, k: int, n_rows: int) -> Mask:
     levels = 2 ** (8 * dtype.itemsize)
     tickets = (keep_probabilities(probabilities, k) * levels).round_().clamp_(min=1)
     highest_kept = (tickets.long() - (levels // 2 + 1)).to(dtype)
-    words = random_words(n_rows * n_units, dtype, probabilities.device).view(n_rows, n_units)
-    return Mask((words <= highest_kept).view(torch.uint8), levels / tickets)
+    kept = tickets.new_empty((n_rows, n_units), dtype=torch.uint8)
+    for block in row_blocks(kept):
+        # In place, as a comparison that returns booleans is not vectorised.
+        words = random_words(block.numel(), dtype, block.device).view_as(block)
+        block.copy_(words.le_(highest_kept))
+    return Mask(kept, levels / tickets)
 
 
 def _times_mask(x: Tensor, counts: Tensor, scale: Tensor, centred: bool) -> Tensor:
@@ -80,7 +89,8 @@ class _ApplyMask(torch.autograd.Function):
 def apply_mask(x: Tensor, mask: Mask, axes: Axes) -> Tensor:
     counts = mask.counts.view(axes.rows + axes.unit_shape)
     scale = mask.scale.view(axes.unit_shape)
-    if torch.compiler.is_compiling():  # The compiler chooses what to keep.
+    # The compiler chooses what to keep, and the kind of Function that `torch.func` takes is slow.
+    if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
         return _times_mask(x, counts, scale, mask.centred)
     masked: Tensor = _ApplyMask.apply(x, counts, scale, mask.centred)
     return masked

@@ -60,8 +60,8 @@ class SampledDropout(nn.Dropout):
         axes = split_axes(input.shape, self.units)
         draw = dense.bernoulli_mask if self.sampler == "bernoulli" else dense.multinomial_mask
         k = number_of_draws(self.p, self.k, axes.n_units)
-        mask = draw(self._probabilities(input, axes.n_units), k, axes.n_rows)
-        return dense.apply_mask(input, mask, axes)
+        probabilities = self._probabilities(input, axes.n_units).to(at_least_float32(input.dtype))
+        return dense.apply_mask(input, draw(probabilities, k, axes.n_rows), axes)
 
     def _forward_sparse(self, x: Tensor) -> Tensor:
         coo = sparse.as_coo(x)

@@ -1,12 +1,13 @@
 """Sampling probabilities: from a batch, from a training set, or from the user."""
 
 from collections.abc import Iterable, Sequence
+from functools import reduce
 
 import torch
 from torch import Tensor
 
 from lightning_sdr.dropout.sparse import as_coo
-from lightning_sdr.dropout.units import split_axes
+from lightning_sdr.dropout.units import row_blocks, split_axes
 
 Data = Tensor | Iterable[Tensor | Sequence[Tensor]]
 
@@ -24,9 +25,11 @@ def sum_of_squares(x: Tensor, units: str | None) -> Tensor:
         sums = torch.zeros(x.shape[1], dtype=dtype, device=x.device)
         return sums.index_add_(0, x.indices()[1], x.values().to(dtype).square())
     axes = split_axes(x.shape, units)
-    squares = x.to(dtype).square()
+    if not axes.rows:
+        return x.to(dtype).square().flatten()
     others = [*range(len(axes.rows)), *range(x.dim() - len(axes.inside), x.dim())]
-    return (squares.sum(others) if others else squares).flatten()
+    sums = (block.to(dtype).square().sum(others) for block in row_blocks(x))
+    return reduce(Tensor.add_, sums).flatten()
 
 
 def optimal_probabilities(squares: Tensor) -> Tensor:

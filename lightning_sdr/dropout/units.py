@@ -4,7 +4,11 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
+from torch import Tensor
+
 UNITS = (None, "element", "channel", "last")
+_BLOCK_ELEMENTS = 2**18
 
 
 class Axes(NamedTuple):
@@ -38,3 +42,13 @@ def split_axes(shape: Sequence[int], units: str | None) -> Axes:
     if units == "channel":
         return Axes(shape[:1], shape[1:2], shape[2:])
     return Axes(shape[:1], shape[1:], ())
+
+
+def row_blocks(x: Tensor) -> Sequence[Tensor]:
+    """Split the first axis so that temporaries stay in the CPU's cache.
+
+    Faulting in the pages of one large temporary takes longer than the arithmetic on it.
+    """
+    if torch.compiler.is_compiling() or not x.is_cpu or x.numel() <= _BLOCK_ELEMENTS:
+        return [x]
+    return x.split(max(1, _BLOCK_ELEMENTS * len(x) // x.numel()))
