@@ -3,6 +3,8 @@
 from lightning_sdr.data.digits import DigitsDataModule
 from lightning_sdr.data.image_folder import ImageFolderDataModule
 from lightning_sdr.data.imagenet import ImageNetDataModule
+from lightning_sdr.data.libsvm import LibSVMDataModule
+from lightning_sdr.data.parity import ParityDataModule
 from lightning_sdr.data.torchvision_sets import (
     CIFAR10DataModule,
     CIFAR100DataModule,
@@ -18,6 +20,8 @@ __all__ = [
     "FashionMNISTDataModule",
     "ImageFolderDataModule",
     "ImageNetDataModule",
+    "LibSVMDataModule",
     "MNISTDataModule",
+    "ParityDataModule",
     "SVHNDataModule",
 ]

@@ -1,0 +1,28 @@
+# Logistic regression by one-example SGD on your own LIBSVM files (--data.train_file).
+seed_everything: 0
+trainer:
+  accelerator: cpu
+  devices: 1
+  max_epochs: 10
+  log_every_n_steps: 1
+model:
+  class_path: lightning_sdr.models.LitLogisticRegression
+  init_args:
+    learning_rate: 0.1
+data:
+  class_path: lightning_sdr.data.LibSVMDataModule
+  init_args:
+    train_file: ???
+    test_file: null
+overlays:
+  dropout:
+    model: {init_args: {dropout: 0.5, dropout_kind: standard}}
+  uniform-dropout:
+    model: {init_args: {dropout: 0.5, dropout_kind: uniform}}
+  data-dependent-dropout:
+    model: {init_args: {dropout: 0.5, dropout_kind: data-dependent}}
+arms:
+  none: []
+  dropout: [--config, dropout]
+  uniform-dropout: [--config, uniform-dropout]
+  data-dependent-dropout: [--config, data-dependent-dropout]

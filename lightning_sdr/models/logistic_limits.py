@@ -1,0 +1,41 @@
+"""What one-example SGD cannot work with, refused with the reason."""
+
+from lightning.pytorch import Trainer
+from torch import Tensor
+
+from lightning_sdr.callbacks.evolutional_dropout import EvolutionalDropoutCallback
+from lightning_sdr.callbacks.stochastic_delta_rule import StochasticDeltaRule
+
+
+def check_trainer(trainer: Trainer) -> None:
+    if trainer.world_size > 1 or trainer.strategy.root_device.type != "cpu":
+        raise ValueError(
+            "LitLogisticRegression takes its steps one after another on one CPU core; "
+            "use accelerator='cpu' and devices=1."
+        )
+    if trainer.precision not in ("32-true", "64-true"):
+        raise ValueError(
+            "LitLogisticRegression computes in float64, so precision must be '32-true' or "
+            f"'64-true', got {trainer.precision!r}."
+        )
+    if trainer.accumulate_grad_batches != 1 or trainer.gradient_clip_val:
+        raise ValueError(
+            "LitLogisticRegression makes no gradients to accumulate or clip; "
+            "leave accumulate_grad_batches and gradient_clip_val unset."
+        )
+    for callback in trainer.callbacks:  # type: ignore[attr-defined]
+        if isinstance(callback, StochasticDeltaRule | EvolutionalDropoutCallback):
+            raise ValueError(
+                f"{type(callback).__name__} cannot reach the one-example steps of "
+                "LitLogisticRegression; use its dropout and dropout_kind arguments instead."
+            )
+
+
+def checked_labels(batch: tuple[Tensor, Tensor]) -> Tensor:
+    features, labels = batch
+    if labels.shape != features.shape[:1] or not ((labels == 0) | (labels == 1)).all():
+        raise ValueError(
+            f"labels must be one 0 or 1 for each of the {len(features)} rows, got shape "
+            f"{tuple(labels.shape)} with values {labels.unique()[:5].tolist()}."
+        )
+    return labels.double()
