@@ -21,8 +21,9 @@ overlays:
     model: {init_args: {dropout: 0.5, dropout_kind: uniform}}
   data-dependent-dropout:
     model: {init_args: {dropout: 0.5, dropout_kind: data-dependent}}
-arms:
-  none: []
-  dropout: [--config, dropout]
-  uniform-dropout: [--config, uniform-dropout]
-  data-dependent-dropout: [--config, data-dependent-dropout]
+compare:
+  arms:
+    none: []
+    dropout: [dropout]
+    uniform-dropout: [uniform-dropout]
+    data-dependent-dropout: [data-dependent-dropout]

@@ -20,6 +20,7 @@ data:
 overlays:
   sdr:
     sdr: {every_n_steps: 1, anneal: constant, early_layer_factor: 1.0, beta: 0.1, zeta: 0.99, sigma_init: 0.5}
-arms:
-  none: []
-  sdr: [--config, sdr]
+compare:
+  arms:
+    none: []
+    sdr: [sdr]

@@ -85,6 +85,15 @@ class LitLogisticRegression(LightningModule):
             self._allocate(found)
 
     @override
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        if (
+            self.num_features is None
+            and (saved := state_dict.get(f"{prefix}linear.weight")) is not None
+        ):
+            self._allocate(len(saved) or None)
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+    @override
     def configure_optimizers(self) -> torch.optim.Optimizer:
         # It never gets a gradient, but `global_step` and checkpoints follow its steps.
         return torch.optim.SGD(self.parameters(), self.learning_rate)

@@ -136,15 +136,20 @@ def test_scores_and_predictions_are_those_of_the_dense_formula(iterate):
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("step", [5, 7], ids=["end of an epoch", "inside an epoch"])
+@pytest.mark.filterwarnings("ignore:Checkpoint directory .* is not empty")
 def test_resume_is_exact_even_under_another_seed(kind, step):
     whole = LitLogisticRegression(dropout=0.5, dropout_kind=kind)
     inside = {"every_n_train_steps": 1} if step == 7 else {}
-    saver = ModelCheckpoint("saved", "{step}", save_top_k=-1, **inside)
-    quiet_trainer(saver, max_epochs=3).fit(whole, file_data())
+
+    def trainer():
+        saver = ModelCheckpoint("saved", "{step}", save_top_k=-1, **inside)
+        return quiet_trainer(saver, max_epochs=3)
+
+    trainer().fit(whole, file_data())
     torch.manual_seed(99)
     resumed = LitLogisticRegression(dropout=0.5, dropout_kind=kind)
     path = f"saved/step={step}.ckpt"
-    quiet_trainer(max_epochs=3).fit(resumed, file_data(), ckpt_path=path, weights_only=True)
+    trainer().fit(resumed, file_data(), ckpt_path=path, weights_only=True)
     assert resumed.linear.num_updates == 3 * 43
     torch.testing.assert_close(resumed.state_dict(), whole.state_dict(), rtol=0, atol=0)
 
@@ -168,6 +173,9 @@ def test_a_checkpoint_knows_the_width_that_came_from_the_data():
     loaded = LitLogisticRegression.load_from_checkpoint("model.ckpt", weights_only=True)
     assert loaded.num_features == 12
     assert torch.equal(loaded.weight, model.weight)
+    fresh = LitLogisticRegression()
+    fresh.load_state_dict(model.state_dict())
+    assert torch.equal(fresh.weight, model.weight)
 
 
 def test_the_first_checkpoint_format_loads():
