@@ -19,9 +19,16 @@ def draw_augmentations(count: int, padding: int, flip: bool, seed: int) -> Tenso
 
 
 def crop_and_flip(images: Tensor, draws: Tensor, padding: int) -> Tensor:
-    """Pad (N, C, H, W) images with black, crop them back to their size and flip them, as drawn."""
-    count, _, height, width = images.shape
+    """Flip (N, C, H, W) images, pad them with black and crop them back to their size, as drawn."""
+    count, channels, height, width = images.shape
+    padded = functional.pad(images, [padding] * 4)
+    both_ways = torch.cat([padded, padded.flip(3)]).contiguous()
+    image_stride, channel_stride, row_stride, _ = both_ways.stride()
     top, left, flip = draws.unbind(1)
-    windows = functional.pad(images, [padding] * 4).unfold(2, height, 1).unfold(3, width, 1)
-    crops = windows[torch.arange(count, device=images.device), :, top, left]
-    return torch.where(flip.bool().view(-1, 1, 1, 1), crops.flip(3), crops)
+    sources = flip * count + torch.arange(count, device=images.device)
+    # View the crop that starts at each byte; picking among those copies whole rows at a time.
+    starts = (2 * count - 1) * image_stride + 2 * padding * (row_stride + 1) + 1
+    crops = both_ways.as_strided(
+        (starts, channels, height, width), (1, channel_stride, row_stride, 1)
+    )
+    return crops.index_select(0, sources * image_stride + top * row_stride + left)

@@ -1,7 +1,10 @@
 """The standard small image sets, which torchvision downloads and reads."""
 
+import zlib
 from abc import abstractmethod
 from http.client import HTTPException
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, ClassVar
 
 import torch
@@ -24,7 +27,10 @@ class _TorchvisionDataModule(InMemoryDataModule):
     def _urls(self) -> list[str]: ...
 
     @abstractmethod
-    def _open(self, split: str) -> Examples[Tensor]: ...
+    def _open(self, root: Path, split: str) -> Examples[Tensor]: ...
+
+    def _open_both(self, root: Path) -> Decoded:
+        return {split: self._open(root, split) for split in ("train", "test")}
 
     @override
     def prepare_data(self) -> None:
@@ -36,8 +42,8 @@ class _TorchvisionDataModule(InMemoryDataModule):
 
     def _fetch(self) -> Decoded:
         try:
-            return {split: self._open(split) for split in ("train", "test")}
-        except (OSError, RuntimeError, EOFError, HTTPException) as error:
+            return self._open_both(self.root)
+        except (OSError, RuntimeError, EOFError, HTTPException, zlib.error) as error:
             cause = " ".join(str(error).split())
             raise FileNotFoundError(
                 f"Could not download or read {self._dataset.__name__} ({cause}); download "
@@ -55,8 +61,8 @@ class _CIFARDataModule(_TorchvisionDataModule):
         return [self._dataset.url]
 
     @override
-    def _open(self, split: str) -> Examples[Tensor]:
-        dataset = self._dataset(self.root, train=split == "train", download=True)
+    def _open(self, root: Path, split: str) -> Examples[Tensor]:
+        dataset = self._dataset(root, train=split == "train", download=True)
         images = torch.from_numpy(dataset.data).permute(0, 3, 1, 2).contiguous()
         return Examples(images, torch.tensor(dataset.targets))
 
@@ -87,9 +93,22 @@ class _IdxDataModule(_TorchvisionDataModule):
         return [self._dataset.mirrors[0] + name for name, _ in self._dataset.resources]
 
     @override
-    def _open(self, split: str) -> Examples[Tensor]:
-        dataset = self._dataset(self.root, train=split == "train", download=True)
+    def _open(self, root: Path, split: str) -> Examples[Tensor]:
+        dataset = self._dataset(root, train=split == "train", download=True)
         return Examples(dataset.data.unsqueeze(1), dataset.targets)
+
+    @override
+    def _open_both(self, root: Path) -> Decoded:
+        archives = [root / self._download_folder / name for name, _ in self._dataset.resources]
+        if not all(map(Path.is_file, archives)):
+            return super()._open_both(root)
+        # torchvision would download over archives that were compressed anew, as Debian's are.
+        with TemporaryDirectory() as scratch:
+            folder = Path(scratch, self._download_folder)
+            folder.mkdir(parents=True)
+            for archive in archives:
+                datasets.utils.extract_archive(archive, folder)
+            return super()._open_both(Path(scratch))
 
 
 class MNISTDataModule(_IdxDataModule):
@@ -122,7 +141,7 @@ class SVHNDataModule(_TorchvisionDataModule):
         return [self._dataset.split_list[split][0] for split in ("train", "test")]
 
     @override
-    def _open(self, split: str) -> Examples[Tensor]:
-        dataset = self._dataset(self.root, split=split, download=True)
+    def _open(self, root: Path, split: str) -> Examples[Tensor]:
+        dataset = self._dataset(root, split=split, download=True)
         images = torch.from_numpy(dataset.data).contiguous()
         return Examples(images, torch.from_numpy(dataset.labels))

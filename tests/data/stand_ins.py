@@ -6,6 +6,7 @@ from urllib.error import URLError
 
 import numpy as np
 import scipy.io
+import torch
 from PIL import Image
 from torchvision import datasets
 
@@ -88,3 +89,8 @@ def work_offline(monkeypatch):
     monkeypatch.setattr(datasets.utils, "_get_redirect_url", refuse)
     monkeypatch.setattr(datasets.utils, "_urlretrieve", refuse)
     monkeypatch.setattr("urllib.request.urlopen", refuse)
+
+
+def whole(batches):
+    """Return all the images and all the labels of one pass."""
+    return tuple(map(torch.cat, zip(*batches, strict=True)))
