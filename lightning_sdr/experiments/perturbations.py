@@ -1,0 +1,33 @@
+"""What deployment does to weights: rounding, and noise."""
+
+import torch
+from torch import nn
+
+from lightning_sdr._seeding import derive_seed
+
+
+def _weight_tensors(model: nn.Module) -> list[nn.Parameter]:
+    return [p for p in model.parameters() if p.ndim >= 2 and p.is_floating_point() and p.numel()]
+
+
+@torch.no_grad()
+def round_weights(model: nn.Module, bits: int) -> None:
+    """Round each output channel to 2**bits - 1 even levels that span ± its largest magnitude."""
+    transposed = nn.ConvTranspose1d | nn.ConvTranspose2d | nn.ConvTranspose3d
+    groups = {id(m.weight): m.groups for m in model.modules() if isinstance(m, transposed)}
+    for weight in _weight_tensors(model):
+        channels = weight.float().reshape(1, 1, len(weight), -1)
+        if count := groups.get(id(weight)):
+            channels = weight.float().reshape(count, len(weight) // count, weight.shape[1], -1)
+        step = channels.abs().amax(dim=(1, 3), keepdim=True) / (2 ** (bits - 1) - 1)
+        rounded = torch.where(step > 0, (channels / step).round() * step, 0)
+        weight.copy_(rounded.reshape(weight.shape))
+
+
+@torch.no_grad()
+def add_noise(model: nn.Module, level: float, seed: int) -> None:
+    """Add Gaussian noise whose standard deviation is `level` times each tensor's rms."""
+    generator = torch.Generator().manual_seed(derive_seed(seed, "weight noise"))
+    for weight in _weight_tensors(model):
+        noise = torch.randn(weight.shape, generator=generator).to(weight.device)
+        weight.add_(noise * (level * weight.float().square().mean().sqrt()))
