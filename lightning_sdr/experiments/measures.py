@@ -1,6 +1,7 @@
 """The scores that a comparison judges: which metric, on which data, with which weights."""
 
 import statistics
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from lightning_sdr.experiments.metrics import require
@@ -48,10 +49,12 @@ def validation_measure(settings: Settings) -> Measure:
     return Measure("validation", settings.metric, settings.mode, probes=(VALIDATION,))
 
 
-def plan_measures(settings: Settings, splits: list[str]) -> list[Measure]:
+def plan_measures(settings: Settings, splits: list[str], runs: Iterable[Run]) -> list[Measure]:
     """Return every measure; the first is the main one."""
     main = (settings.metric, settings.mode)
     metrics = [main] if settings.metric == "loss" else [main, ("loss", "min")]
+    # Such an arm refreshes BatchNorm by itself, and that alone can pass for a gain from noise.
+    sustained = any((run.config["sdr"] or {}).get("noise_ratio") for run in runs)
     measures = []
     for split in splits:
         measures += [Measure(split, *metric, probes=(Probe(split),)) for metric in metrics]
@@ -62,9 +65,9 @@ def plan_measures(settings: Settings, splits: list[str]) -> list[Measure]:
             measures += [
                 Measure(split, *metric, "early_stopping", None, best) for metric in metrics
             ]
-        if settings.bits or settings.weight_noise:
+        if settings.bits or settings.weight_noise or sustained:
             probes: tuple[Probe, ...] = (Probe(split, refreshed=True),)
-            measures.append(Measure(split, *main, "refreshed", None, probes))
+            measures += [Measure(split, *metric, "refreshed", None, probes) for metric in metrics]
         for bits in settings.bits:
             probes = (Probe(split, refreshed=True, bits=bits),)
             measures.append(Measure(split, *main, "bits", bits, probes))

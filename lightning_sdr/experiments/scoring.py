@@ -1,12 +1,13 @@
 """Scoring a run's stored weights, as they are or perturbed. Each score is computed once."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import astuple, dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer, seed_everything
+from lightning.pytorch.utilities import CombinedLoader
 from torch.nn.modules.batchnorm import _BatchNorm
 from typing_extensions import override
 
@@ -108,9 +109,12 @@ class _Scorer:
         loader, limit = f"{stage}_dataloader", f"limit_{stage}_batches"
         usual_limit = getattr(self._trainer, limit)
 
-        def training_batches() -> Any:
+        def training_batches() -> Iterator[Any]:
             source.setup("fit")
-            return source.train_dataloader()
+            loaders = source.train_dataloader()
+            if not isinstance(loaders, CombinedLoader):
+                loaders = CombinedLoader(loaders, "max_size_cycle")
+            return (batch for batch, _, _ in loaders)
 
         setattr(source, loader, training_batches)
         setattr(self._trainer, limit, REFRESH_BATCHES)

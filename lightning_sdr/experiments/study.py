@@ -64,7 +64,7 @@ class Study:
         self._workers.perform("Titrating", titration)
 
         splits = ["test"] * self._needs.test + ["validation"] * self._has_validation(runs)
-        measures = plan_measures(settings, splits)
+        measures = plan_measures(settings, splits, runs.values())
         self._workers.perform("Scoring", self._tasks(runs, settings.seeds, measures))
         outcomes = [
             Outcome(

@@ -123,8 +123,8 @@ def robustness_note(results: Json) -> str:
     if all(measure["condition"] != "refreshed" for measure in results["measures"]):
         return ""
     return (
-        "Before rounding or noise, BatchNorm statistics, if any, were refreshed at the "
-        "unperturbed weights in every arm."
+        "For the refreshed scores, and before any rounding or noise, every arm's BatchNorm "
+        "statistics, if it has any, were measured again at its unperturbed weights."
     )
 
 
