@@ -23,8 +23,9 @@ overlays:
     model: {init_args: {dropout: 0.5}}
   image-folder: {}
   fast: {}
-arms:
-  none: []
-  batch-norm: [--model.batch_norm=true]
-  batch-norm-dropout: [--model.batch_norm=true, --config, dropout]
-  evolutional-dropout: [--config, evolutional-dropout]
+compare:
+  arms:
+    none: []
+    batch-norm: [{model.batch_norm: true}]
+    batch-norm-dropout: [dropout, {model.batch_norm: true}]
+    evolutional-dropout: [evolutional-dropout]

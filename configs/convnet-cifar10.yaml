@@ -22,7 +22,8 @@ overlays:
     model: {init_args: {dropout: 0.5}}
   image-folder: {}
   fast: {}
-arms:
-  none: []
-  dropout: [--config, dropout]
-  evolutional-dropout: [--config, evolutional-dropout]
+compare:
+  arms:
+    none: []
+    dropout: [dropout]
+    evolutional-dropout: [evolutional-dropout]

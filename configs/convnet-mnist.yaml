@@ -23,7 +23,8 @@ overlays:
   image-folder:
     data: {init_args: {in_channels: 1, image_size: 28}}
   fast: {}
-arms:
-  none: []
-  dropout: [--config, dropout]
-  evolutional-dropout: [--config, evolutional-dropout]
+compare:
+  arms:
+    none: []
+    dropout: [dropout]
+    evolutional-dropout: [evolutional-dropout]

@@ -28,8 +28,9 @@ overlays:
     evolutional_dropout: {sampler: bernoulli}
   image-folder: {}
   fast: {}
-arms:
-  none: []
-  dropout: [--config, dropout]
-  sdr: [--config, sdr]
-  sdr-reference: [--config, sdr-reference]
+compare:
+  arms:
+    none: []
+    dropout: [dropout]
+    sdr: [sdr]
+    sdr-reference: [sdr-reference]

@@ -24,8 +24,9 @@ overlays:
     # At so low a rate the multinomial sampler would add five times dropout's variance.
     evolutional_dropout: {sampler: bernoulli}
   fast: {}
-arms:
-  none: []
-  dropout: [--config, dropout]
-  sdr: [--config, sdr]
-  sdr-reference: [--config, sdr-reference]
+compare:
+  arms:
+    none: []
+    dropout: [dropout]
+    sdr: [sdr]
+    sdr-reference: [sdr-reference]

@@ -30,7 +30,12 @@ from lightning_sdr.recipes.checkpoints import replacing
 from lightning_sdr.recipes.errors import is_bad_input
 from lightning_sdr.recipes.files import Config, dump_config
 
-_STAGE_NAMES = {"validate": "val", "test": "test", "predict": "predict"}
+_HOOKS = {
+    "fit": ("train_dataloader", "training_step"),
+    "validate": ("val_dataloader", "validation_step"),
+    "test": ("test_dataloader", "test_step"),
+    "predict": ("predict_dataloader", None),
+}
 
 
 def main(command: str, argv: Sequence[str]) -> None:
@@ -60,12 +65,22 @@ def _hide_advertising() -> None:
 def _fit(config: Config, name: str, ckpt_path: str | None) -> None:
     resumed = interrupted_folder(config, ckpt_path)
     folder = resumed or new_folder(config, name)
+    if resumed:
+        warnings.filterwarnings("ignore", "Checkpoint directory .* is not empty")
     with _removing_on_bad_input(None if resumed else folder):
         run = _build_in_folder(config, folder)
         trainer = run.trainer
+        if not _has_stage(run, "fit"):
+            raise ConfigError("The model has no training data or no training_step; see --data.")
         if ckpt_path:
             check_checkpoint(ckpt_path, trainer, resuming=True)
-        trainer.fit(run.model, datamodule=run.data, ckpt_path=ckpt_path, weights_only=True)
+        try:
+            trainer.fit(run.model, datamodule=run.data, ckpt_path=ckpt_path, weights_only=True)
+        except SystemExit:  # How Lightning ends on Ctrl-C and on SIGTERM.
+            if trainer.is_global_zero and (saved := _checkpoint(trainer)):
+                again = ["fit", "--config", str(folder / CONFIG_FILE), "--ckpt_path", saved]
+                print(f"Resume with: lightning-sdr {shlex.join(again)}", file=sys.stderr)
+            raise
     metrics = {key: value.item() for key, value in trainer.callback_metrics.items()}
     if _has_stage(run, "test"):
         trainer.test(run.model, datamodule=run.data, verbose=False)
@@ -129,7 +144,8 @@ def _predict(config: Config, name: str, ckpt_path: str | None) -> None:
 def _build_to_evaluate(command: str, config: Config, ckpt_path: str | None, **options: Any) -> Run:
     if config["trainer"]["logger"] in (None, True):
         options["logger"] = False
-    run = build(config, **options)
+    # Lightning warns of a checkpoint's callback that is absent. This one writes nothing.
+    run = build(config, callbacks=[Recorder()], **options)
     if not _has_stage(run, command):
         raise ConfigError(f"There is nothing to {command}: the model or the data lacks that stage.")
     if ckpt_path:
@@ -140,8 +156,7 @@ def _build_to_evaluate(command: str, config: Config, ckpt_path: str | None, **op
 
 
 def _has_stage(run: Run, command: str) -> bool:
-    loader = f"{_STAGE_NAMES[command]}_dataloader"
-    step = {"validate": "validation_step", "test": "test_step"}.get(command)
+    loader, step = _HOOKS[command]
     has_data = any(is_overridden(loader, owner) for owner in (run.data, run.model))
     return has_data and (step is None or is_overridden(step, run.model))
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
+from pkgutil import resolve_name
 from typing import Any
 
 from lightning.pytorch import (
@@ -14,6 +15,7 @@ from lightning.pytorch import (
     seed_everything,
 )
 from lightning.pytorch.cli import LightningCLI, instantiate_class
+from lightning.pytorch.core.mixins.hparams_mixin import _given_hyperparameters_context
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
@@ -22,6 +24,7 @@ from lightning_sdr.recipes.checkpoints import AtomicCheckpointIO
 from lightning_sdr.recipes.errors import ConfigError
 from lightning_sdr.recipes.files import Config
 from lightning_sdr.recipes.parser import METHODS, parsing
+from lightning_sdr.recipes.stacking import is_ours
 
 
 @dataclass(frozen=True)
@@ -44,12 +47,18 @@ def build(
     for option in trainer_options:
         settings.get("trainer", {}).pop(option, None)
     with parsing() as parser:
-        parsed = parser.parse_object(settings)
+        parsed = parser.parse_object(deepcopy(settings))
         seed = parsed["seed_everything"] if seed is None else seed
         if seed is not False:
             check_number("seed_everything", seed, 0, 2**32 - 1)
             seed_everything(seed, workers=True, verbose=False)
-        made = parser.instantiate(parsed)
+        made = parser.instantiate(
+            parsed,
+            instantiators=[
+                (partial(_instantiate, settings.get(key, {})), base, True)
+                for key, base in (("model", LightningModule), ("data", LightningDataModule))
+            ],
+        )
 
     model = made["model"]
     if "optimizer" in settings:
@@ -70,6 +79,19 @@ def build(
     if type(trainer.strategy.checkpoint_io) is TorchCheckpointIO:
         trainer.strategy.checkpoint_io = AtomicCheckpointIO()
     return Run(trainer, model, made.get("data"))
+
+
+def _instantiate(spec: Config, cls: type, *args: Any, **kwargs: Any) -> Any:
+    """Make a user's class save its config as hyperparameters, as LightningCLI does.
+
+    The arguments themselves may be paths or modules, which `weights_only` loading refuses.
+    """
+    if is_ours(spec.get("class_path")) or not spec or resolve_name(spec["class_path"]) is not cls:
+        return cls(*args, **kwargs)
+    saved = {"_class_path": spec["class_path"], **spec.get("init_args", {})}
+    saved |= spec.get("dict_kwargs", {})
+    with _given_hyperparameters_context(saved, "lightning.pytorch.cli.instantiate_module"):
+        return cls(*args, **kwargs)
 
 
 def _configure_optimizers(model: LightningModule, optimizer: Any, scheduler: Any) -> Any:

@@ -29,7 +29,7 @@ def one_sentence(report: str, parser: ArgumentParser) -> str:
         key = ".".join([*keys, required[1]])
         return f"{key} is required; add --{key} VALUE."
     if valueless := re.search(r"argument (?:-\w/)?(--[\w.]+).*expected one argument", report):
-        return f"A {valueless[1]} flag lacks its value."
+        return f"{valueless[1]} needs a value."
 
     key = ".".join(keys)
     # Behind this line come the complaints of the alternatives that were never meant.
@@ -43,7 +43,7 @@ def one_sentence(report: str, parser: ArgumentParser) -> str:
     if base := re.search(r"does not correspond to a subclass of (\w+)", innermost):
         return f"{key} must name a subclass of {base[1]}."
     expected = re.findall(r"Expected an? (?!path)(.+?)\.? ?$", innermost, re.MULTILINE)
-    if expected and value:
+    if value and set(expected) - {"<class 'NoneType'>"}:
         allowed = ", or ".join(dict.fromkeys(map(_type_in_words, expected)))
         return f"{key} must be {allowed}, got {value[1]!r}."
     return " ".join(report.split())

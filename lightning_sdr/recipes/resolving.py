@@ -1,7 +1,6 @@
 """From command-line arguments to one plain config that replays the same run."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 
 import yaml
 from jsonargparse import Namespace
@@ -27,7 +26,7 @@ def resolve(args: Sequence[str], *, allow_missing: bool = False) -> Config:
     config: Config = {"format_version": FORMAT_VERSION} | dumped
     if not config.get("model"):
         raise ConfigError(
-            "No model was given; name a recipe (--config quickstart) or a class (--model my.Module)."
+            "No model was given; name a recipe (--config quickstart) or a class (--model my.Net)."
         )
     config.setdefault("data", None)
     for key in METHOD_KEYS:
@@ -46,8 +45,11 @@ def resolve(args: Sequence[str], *, allow_missing: bool = False) -> Config:
     if is_ours(config["model"]["class_path"]):
         _check_dropout_has_a_rate(config)
         if config["data"] and not missing:
-            with suppress(OSError) if allow_missing else suppress():
+            try:
                 _copy_counts(config, parsed["data"], stack)
+            except FileNotFoundError:
+                if not allow_missing:
+                    raise
     return config
 
 

@@ -27,14 +27,13 @@ class Description:
 
     name: str
     overlays: list[str]
-    arms: Config
     compare: Config
 
 
 def describe(args: Sequence[str]) -> Description:
     stack = Stack(args)
     name = re.sub(r"[^\w.-]+", "-", "-".join(stack.names)).strip(".-")[:100] or "run"
-    return Description(name, stack.suited_overlays(), stack.extras["arms"], stack.extras["compare"])
+    return Description(name, stack.suited_overlays(), stack.extras["compare"])
 
 
 def is_ours(class_path: str | None) -> bool:
@@ -46,7 +45,7 @@ class Stack:
 
     def __init__(self, args: Sequence[str]) -> None:
         self.names: list[str] = []
-        self.extras: dict[str, Config] = {"overlays": {}, "arms": {}, "compare": {}}
+        self.extras: dict[str, Config] = {"overlays": {}, "compare": {}}
         # A method is on while it has an entry here, so `sdr: null` forgets earlier settings too.
         self.methods: dict[str, list[str]] = {}
         self.flags = list(_flags(args))
@@ -148,6 +147,8 @@ class Stack:
     def _add_flag(self, flag: str, value: str | None) -> None:
         key, _, option = flag.removeprefix("--").partition(".")
         argument = flag if value is None else f"{flag}={value}"
+        if value is None and option and not option.endswith("help"):
+            raise ConfigError(f"{flag} needs a value.")
         if key not in METHOD_KEYS:
             if flag in ("--model", "--model.class_path"):
                 self._model = value

@@ -1,0 +1,103 @@
+import sys
+from pathlib import Path
+
+import pytest
+
+from lightning_sdr.recipes import overlay_names, recipe_names
+from tests.cli.commands import OWN, OWN_MODEL, TINY, run
+
+Q = f"fit {TINY}"
+
+BAD_INPUT = [
+    ("fitt", "did you mean 'fit'?"),
+    ("fit", "No model was given"),
+    ("fit quickstart", "did you mean --config quickstart?"),
+    ("fit --config", "--config needs"),
+    ("fit --config quikstart", "did you mean 'quickstart'?"),
+    ("fit --config missing.yaml", "neither a packaged config nor a file"),
+    ("fit --config .", "Cannot read the config"),
+    ("fit --config sdr --config quickstart", "sdr must come after its recipe"),
+    ("fit --config dropout --config quickstart", "dropout must come after its recipe"),
+    ("fit --config quickstart --config parity", "both recipes"),
+    (f"{Q} --config uniform-dropout", "does not suit quickstart"),
+    (f"{Q} --model.dropout 1.5", "dropout must be a number in [0, 1], got 1.5."),
+    (f"{Q} --config evolutional-dropout --evolutional_dropout.p -0.1", "p must be a number in"),
+    (f"{Q} --evolutional_dropout.sampler bernoulli", "would do nothing"),
+    (f"{Q} --config sdr --sdr.zeta 0", "zeta must be a number in (0, 1]"),
+    (f"{Q} --config sdr --sdr.beta -1", "beta must be a finite number"),
+    (f"{Q} --config sdr --sdr.beta .nan", "beta must be a finite number"),
+    (f"{Q} --config sdr --sdr.beta nan", "beta must be a"),
+    (f"{Q} --sdr.every_n_steps 1 --sdr.updates_per_epoch 2", "every_n_steps"),
+    (f"{Q} --config sdr --sdr.include 'head.*'", "'head.*' matches no"),
+    (f"{Q} --sdr", "did you mean --config sdr?"),
+    ("fit --config densenet40-cifar10 --model.depth 41", "depth must be"),
+    (f"{Q} --config image-folder", "add --data.root"),
+    (f"{Q} --config image-folder --data.root nowhere", "nowhere is not a folder"),
+    (f"{Q} --model.dropot 0.1", "has no argument 'dropot'; did you mean 'dropout'?"),
+    (f"{Q} --trainer.max_epoch 1", "did you mean 'trainer.max_epochs'?"),
+    (f"{Q} --config '{{trainer: {{max_epoch: 1}}}}'", "did you mean 'trainer.max_epochs'?"),
+    (f"{Q} --trainer.max_epochs many", "max_epochs must be an integer, or null, got 'many'."),
+    (f"{Q} --sdr.beta 0,1", "sdr.beta must be a number, got '0,1'."),
+    (f"{Q} --data.normalization z", "data.normalization must be one of 'standard'"),
+    (f"{Q} --model.dropout", "--model.dropout needs a value"),
+    (f"{Q} --model.dropout '${{nope}}'", "Cannot resolve model.dropout"),
+    (f"{Q} --model.num_classes 7", "the data's is 10"),
+    (f"{Q} --seed_everything -1", "seed_everything must be"),
+    (f"{Q} --trainer.strategy nope", "invalid strategy name"),
+    (f"{Q} --trainer.callbacks+=Nope", "must be a class path"),
+    (f"{Q} --trainer.callbacks+=ModelCheckpoint --trainer.callbacks.mode up", "`mode` can be"),
+    (f"{Q} --ckpt_path gone.ckpt", "gone.ckpt does not exist"),
+    (f"validate {TINY} --data.val_fraction 0 --ckpt_path gone.ckpt", "does not exist"),
+    ("fit --model nope.Net", "No module named 'nope'"),
+    ("fit --model torch.nn.Linear", "subclass of LightningModule"),
+    (f"fit --model {OWN}.Regressor", "add --model.width"),
+    (f"fit --model {OWN}.Regressor --model.width 2", "no training data"),
+    (f"fit {OWN_MODEL} --config dropout", "under `overlays: {dropout: ...}`"),
+    (f"fit {OWN_MODEL} --config fast", "under `overlays: {fast: ...}`"),
+    (f"test {OWN_MODEL}", "nothing to test"),
+]
+
+
+@pytest.mark.parametrize(("line", "message"), BAD_INPUT, ids=[m for _, m in BAD_INPUT])
+def test_bad_input_gets_one_line_and_leaves_no_run(line, message, capsys):
+    with pytest.raises(SystemExit) as stop:
+        run(line)
+    assert stop.value.code == 2
+    (error,) = capsys.readouterr().err.splitlines()
+    assert error.startswith("error: ")
+    assert message in error
+    assert not list(Path().glob("runs/*/*"))
+
+
+@pytest.mark.parametrize("where", ["init", "step"])
+def test_a_bug_in_a_users_class_keeps_its_traceback(where):
+    with pytest.raises(ValueError, match=r"^a bug of the user's$") as raised:
+        run(f"fit {OWN_MODEL} --model.bug {where}")
+    assert raised.traceback[-1].path.name == "own_code.py"
+
+
+@pytest.mark.parametrize(
+    ("source", "kind"), [("import not_installed", ImportError), ("def f(:", SyntaxError)]
+)
+def test_a_users_module_that_fails_to_import_keeps_its_traceback(source, kind, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    Path("broken_module.py").write_text(source)
+    with pytest.raises(kind):
+        run("fit --model broken_module.Net")
+
+
+def test_configs_lists_every_name_with_a_description(capsys):
+    run("configs")
+    lines = capsys.readouterr().out.splitlines()
+    rows = dict(line.split(maxsplit=1) for line in lines if line.startswith("  "))
+    assert list(rows) == recipe_names() + overlay_names()
+    assert all(text.endswith(".") for text in rows.values())
+
+
+def test_help_names_the_commands_and_the_options(capsys):
+    run("--help")
+    assert "compare" in capsys.readouterr().out
+    with pytest.raises(SystemExit) as stop:
+        run("fit --help")
+    assert stop.value.code == 0
+    assert "--sdr.beta" in capsys.readouterr().out

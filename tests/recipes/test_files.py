@@ -1,0 +1,60 @@
+from pathlib import Path
+
+import pytest
+
+from lightning_sdr.recipes import ConfigError, build, resolve
+
+CLEAN = "# Réglages\nmodel:\n  init_args:\n    learning_rate: 0.001\nsdr:\n  sigma_init: 0.001\n"
+SAVED = Path(__file__).parent / "fixtures" / "config-v1.yaml"
+
+
+def resolve_file(content):
+    Path("my settings.yml").write_bytes(content)
+    return resolve(["--config", "quickstart", "--config", "my settings.yml"])
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN.encode("utf-8-sig"),
+        CLEAN.encode("utf-16"),
+        CLEAN.replace("\n", "\r\n").encode(),
+        CLEAN.replace("0.001", "1e-3").encode(),
+        CLEAN.replace("0.001", "1E-3").encode(),
+        b'{"model": {"learning_rate": 1e-3}, "sdr": {"sigma_init": 1e-3}}',
+    ],
+)
+def test_a_config_reads_the_same_however_it_was_saved(content):
+    config = resolve_file(content)
+    assert config["model"]["init_args"]["learning_rate"] == config["sdr"]["sigma_init"] == 0.001
+    assert config == resolve_file(CLEAN.encode())
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"", "is empty"),
+        (b"- sdr\n", "not a list"),
+        (b"3\n", "`key: value` lines"),
+        (b"sdr:\n\tbeta: 1\n", "not valid YAML at line 2"),
+        (b"sdr:\n  beta: 1\n  beta: 2\n", "duplicate key beta"),
+        (b"sdr: 0.1\n", "sdr in my settings.yml must hold `key: value` lines"),
+        (b"sdr:\n  beta: ${oops\n", "bad value at sdr.beta"),
+        (CLEAN.encode("cp1252"), "not UTF-8"),
+        (b"format_version: 2\n", "format_version 2"),
+    ],
+)
+def test_a_broken_config_is_named_with_its_fault(content, message):
+    with pytest.raises(ConfigError, match=r"my settings\.yml") as raised:
+        resolve_file(content)
+    assert message in str(raised.value)
+
+
+def test_a_config_saved_by_the_first_release_still_builds():
+    config = resolve(["--config", str(SAVED)])
+    assert config["format_version"] == 1
+    assert config["sdr"]["sigma_init"] == "half_xavier"
+    run = build(config, logger=False)
+    assert run.model.hparams["dropout"] == 0.5
+    names = [type(callback).__name__ for callback in run.trainer.callbacks]
+    assert names[:2] == ["StochasticDeltaRule", "EvolutionalDropoutCallback"]
