@@ -14,7 +14,7 @@ from lightning_sdr.data.progress import SavedSeed
 from lightning_sdr.dropout.layers import number_of_draws
 from lightning_sdr.dropout.probabilities import data_probabilities
 from lightning_sdr.dropout.sparse import sparse_multinomial_mask
-from lightning_sdr.models.logistic_limits import check_trainer, checked_labels
+from lightning_sdr.models.logistic_limits import check_trainer, checked_labels, step_size
 from lightning_sdr.models.sparse_linear import SparseLinear
 
 DropoutKind = Literal["standard", "uniform", "data-dependent"]
@@ -95,7 +95,7 @@ class LitLogisticRegression(LightningModule):
 
     @override
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        # It never gets a gradient, but `global_step` and checkpoints follow its steps.
+        # It gets no gradient, but it holds the step size, and `global_step` counts its steps.
         return torch.optim.SGD(self.parameters(), self.learning_rate)
 
     @override
@@ -138,7 +138,7 @@ class LitLogisticRegression(LightningModule):
         seed = derive_seed(self._seed.value, "logistic dropout", int(self.linear.num_updates))
         with seeded_global_generator(seed, self.device):
             values = self._dropped_values(rows)
-        logits = self.linear.learn(rows, values, labels, self.learning_rate)
+        logits = self.linear.learn(rows, values, labels, step_size(self.trainer))
         loss = F.binary_cross_entropy_with_logits(logits, labels)
         self.log("train/loss", loss, on_step=False, on_epoch=True, batch_size=len(rows))
         return loss

@@ -2,6 +2,7 @@
 
 from lightning.pytorch import Trainer
 from torch import Tensor
+from torch.optim import SGD
 
 from lightning_sdr.callbacks.evolutional_dropout import EvolutionalDropoutCallback
 from lightning_sdr.callbacks.stochastic_delta_rule import StochasticDeltaRule
@@ -29,6 +30,18 @@ def check_trainer(trainer: Trainer) -> None:
                 f"{type(callback).__name__} cannot reach the one-example steps of "
                 "LitLogisticRegression; use its dropout and dropout_kind arguments instead."
             )
+
+
+def step_size(trainer: Trainer) -> float:
+    """Return the optimiser's current rate, so that a scheduler works."""
+    optimizer = trainer.optimizers[0]
+    group = optimizer.param_groups[0]
+    if type(optimizer) is not SGD or group["momentum"] or group["weight_decay"]:
+        raise ValueError(
+            "LitLogisticRegression takes plain SGD steps, so it cannot use momentum, weight decay "
+            "or another optimiser."
+        )
+    return float(group["lr"])
 
 
 def checked_labels(batch: tuple[Tensor, Tensor]) -> Tensor:

@@ -184,6 +184,13 @@ def test_the_first_checkpoint_format_loads():
     assert [w.tolist() for w in both_iterates(model)] == [[0.5, -1.0], [0.25, 0.0]]
 
 
+def test_another_optimiser_is_refused_rather_than_ignored():
+    model = LitLogisticRegression()
+    model.configure_optimizers = lambda: torch.optim.Adam(model.parameters())
+    with pytest.raises(ValueError, match="plain SGD"):
+        quiet_trainer().fit(model, file_data())
+
+
 def test_a_huge_step_size_stays_finite():
     model, trainer = LitLogisticRegression(learning_rate=1e6), quiet_trainer()
     trainer.fit(model, file_data())
