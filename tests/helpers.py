@@ -11,7 +11,7 @@ def quiet_trainer(*callbacks, trainer_class=Trainer, **options):
         "devices": 1,
         "max_epochs": 2,
         "logger": False,
-        "enable_checkpointing": any("ModelCheckpoint" in type(c).__name__ for c in callbacks),
+        "enable_checkpointing": any("Checkpoint" in type(c).__name__ for c in callbacks),
         "enable_progress_bar": False,
         "enable_model_summary": False,
         "num_sanity_val_steps": 0,

@@ -46,18 +46,14 @@ class DerivedWeights:
     """Pruning and the hook-based norms keep a `.weight` that the last forward pass computed."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._hooks = [
-            (module, hook)
-            for module in model.modules()
-            for hook in module._forward_pre_hooks.values()
-            if isinstance(hook, BasePruningMethod | WeightNorm | SpectralNorm)
-        ]
+        # The modules, not their hooks: pruning again replaces the hook.
+        self._modules = [module for module in model.modules() if module._forward_pre_hooks]
 
     def refresh(self) -> None:
-        for module, hook in self._hooks:
-            if hook not in module._forward_pre_hooks.values():
-                continue
-            if isinstance(hook, SpectralNorm):
-                setattr(module, hook.name, hook.compute_weight(module, do_power_iteration=False))
-            else:
-                hook(module, ())
+        for module in self._modules:
+            for hook in module._forward_pre_hooks.values():
+                if isinstance(hook, BasePruningMethod | WeightNorm):
+                    hook(module, ())
+                elif isinstance(hook, SpectralNorm):
+                    weight = hook.compute_weight(module, do_power_iteration=False)
+                    setattr(module, hook.name, weight)

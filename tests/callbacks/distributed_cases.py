@@ -1,0 +1,198 @@
+"""Run by every process of `test_sdr_distributed`; each case's assertions run on both ranks."""
+
+import os
+import sys
+import warnings
+
+import pytest
+import torch
+import torch.distributed as dist
+from lightning.pytorch.strategies import ModelParallelStrategy
+from torch import nn
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
+
+from lightning_sdr import EvolutionalDropoutCallback, StochasticDeltaRule, WeightNoise
+from tests.callbacks.sdr_support import Probe, fit, loss_of, on, standstill
+from tests.sdr.test_weight_noise import assert_same, snapshot
+
+NODES = int(os.environ.get("GROUP_WORLD_SIZE", "1"))
+OPTIONS = {"devices": 2 // NODES, "num_nodes": NODES, "use_distributed_sampler": False}
+
+
+def from_both(value):
+    values = [None, None]
+    dist.all_gather_object(values, value)
+    return values
+
+
+def whole(tensors):
+    return snapshot(
+        {n: t.full_tensor() if isinstance(t, DTensor) else t for n, t in dict(tensors).items()}
+    )
+
+
+def save_at(step, path):
+    return on("on_train_batch_end", lambda t, _: t.global_step == step and t.save_checkpoint(path))
+
+
+def ddp(module, *callbacks, **options):
+    return fit(module, *callbacks, strategy="ddp", **OPTIONS | options)
+
+
+def ddp_shares_sigma_and_not_noise():
+    torch.manual_seed(int(os.environ["RANK"]))
+    module, callback = Probe(hidden=nn.Dropout), StochasticDeltaRule(every_n_steps=1)
+    masks = []
+    peek = on("on_before_backward", lambda _, m: masks.append(m.net[1](torch.ones(4, 50))))
+    ddp(module, callback, EvolutionalDropoutCallback(), peek)
+    assert_same(*from_both(snapshot(callback.sigma)))
+    assert_same(*from_both(module.state_dict()))
+    for ours, theirs in zip(*from_both(module.draws), strict=True):
+        assert (ours["net.0.weight"] != theirs["net.0.weight"]).float().mean() > 0.9
+    assert not torch.equal(*from_both(masks[0]))
+
+
+def ddp_sigma_follows_the_mean_gradient():
+    module = Probe()
+    callback = StochasticDeltaRule(every_n_steps=1, sigma_init=0.1, early_layer_factor=1)
+    ddp(module, callback, max_steps=1)
+    oracle = Probe()
+    for rank, draws in enumerate(from_both(module.draws)):
+        oracle.load_state_dict(draws[0])
+        (loss_of(oracle.net, rank) / 2).backward()
+    expected = {n: 0.7 * (0.1 + 0.05 * p.grad.abs()) for n, p in oracle.named_parameters()}
+    torch.testing.assert_close(callback.sigma, expected)
+
+
+def ddp_resumes_exactly():
+    for settings, step in [({}, 4), ({"noise_ratio": 0.2}, 6)]:
+        runs = []
+        for options in ({}, {"ckpt_path": "two.ckpt"}):
+            torch.seed()
+            module, callback = Probe(hidden=nn.Dropout), StochasticDeltaRule(**settings)
+            ddp(
+                module, callback, EvolutionalDropoutCallback(), save_at(step, "two.ckpt"), **options
+            )
+            runs.append({**module.state_dict(), **{f"σ {n}": s for n, s in callback.sigma.items()}})
+        assert_same(*runs)
+
+
+def ddp_continues_from_one_process():
+    saved = torch.load("one.ckpt", weights_only=True)["callbacks"]["StochasticDeltaRule"]["sigma"]
+    module, callback = Probe(), StochasticDeltaRule()
+    check = on("on_train_start", lambda *_: assert_same(callback.sigma, saved))
+    ddp(module, callback, check, ckpt_path="one.ckpt")
+    assert len(module.draws) == 6
+    assert_same(*from_both(snapshot(callback.sigma)))
+
+
+def ddp_warns_of_late_unfreezing():
+    module = Probe()
+    module.net[0].requires_grad_(False)
+    unfreeze = on("on_train_epoch_end", lambda _, m: m.requires_grad_(True))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        ddp(module, StochasticDeltaRule(), unfreeze)
+    said = [w for w in caught if "'net.0.weight' became trainable after DDP" in str(w.message)]
+    assert from_both(len(said)) == [1, 0]
+
+
+def plain_ddp_shares_sigma_and_not_noise():
+    module = nn.parallel.DistributedDataParallel(Probe().net)
+    noise = WeightNoise(module, seed=0, include="0.*")
+    with noise.sampled():
+        drawn = module.module[0].weight.detach().clone()
+        loss_of(module, dist.get_rank()).backward()
+    noise.update()
+    assert not torch.equal(*from_both(drawn))
+    assert_same(*from_both(snapshot(noise.sigma)))
+
+
+class Sharded(Probe):
+    """The root stays gathered after validation, and the last layer has an empty shard."""
+
+    def configure_model(self):
+        if not isinstance(self.net[0].weight, DTensor):
+            mesh = self.device_mesh["data_parallel"]
+            fully_shard(self.net[0], mesh=mesh)
+            fully_shard(self.net, mesh=mesh, reshard_after_forward=False)
+            self.used = []
+            self.net[2].register_forward_pre_hook(self.note_weight)
+
+    def note_weight(self, layer, _):
+        self.used.append((self.trainer.training, layer.weight.detach().clone()))
+
+    def training_step(self, batch, batch_idx):
+        self.draws.append(whole(self.named_parameters()))
+        return loss_of(self.net, batch_idx + self.global_rank)
+
+
+def fsdp(module, *callbacks, distributed_checkpoint=False, **options):
+    strategy = ModelParallelStrategy(2, 1, save_distributed_checkpoint=distributed_checkpoint)
+    return fit(module, *callbacks, strategy=strategy, validate=True, **OPTIONS | options)
+
+
+def fsdp_shards_sigma_and_follows_the_rule():
+    module = Sharded()
+    callback = StochasticDeltaRule(every_n_steps=1, sigma_init=0.1, early_layer_factor=1)
+    fsdp(module, callback, max_steps=1)
+    assert callback.sigma["net.0.weight"].to_local().shape == (4, 5)
+    assert callback.sigma["net.0.weight"].placements == module.net[0].weight.placements
+    top, bottom = (module.draws[0]["net.0.weight"] - module.first["net.0.weight"]).chunk(2)
+    assert (top - bottom).abs().mean() > 0.03
+    oracle = Probe()
+    oracle.load_state_dict(module.draws[0])
+    ((loss_of(oracle.net, 0) + loss_of(oracle.net, 1)) / 2).backward()
+    expected = {n: 0.7 * (0.1 + 0.05 * p.grad.abs()) for n, p in oracle.named_parameters()}
+    torch.testing.assert_close(whole(callback.sigma), expected)
+    mean = torch.cat([sigma.flatten() for sigma in expected.values()]).mean().item()
+    assert callback.summary()["sigma_mean"] == pytest.approx(mean, rel=1e-5)
+
+
+def fsdp_trains_at_the_draw_and_validates_and_saves_the_means():
+    module, callback = Sharded(standstill), StochasticDeltaRule(noise_ratio=0.2)
+    save = on(
+        "on_before_backward", lambda t, _: t.global_step == 1 and t.save_checkpoint("in.ckpt")
+    )
+    fsdp(module, callback, save, val_check_interval=2, num_sanity_val_steps=1)
+    for training, weight in module.used:
+        assert torch.equal(weight, module.first["net.2.weight"]) != training
+    module.assert_unmoved(torch.load("in.ckpt", weights_only=True)["state_dict"])
+    level = 0.2 * module.first["net.0.weight"].square().mean().sqrt()
+    torch.testing.assert_close(whole(callback.sigma)["net.0.weight"], level.expand(8, 5))
+
+
+def fsdp_resumes_exactly():
+    for distributed in (False, True):
+        runs, path = [], f"sharded-{distributed}.ckpt"
+        for options in ({}, {"ckpt_path": path}):
+            module, callback = Sharded(), StochasticDeltaRule()
+            fsdp(module, callback, save_at(4, path), distributed_checkpoint=distributed, **options)
+            runs.append((whole(module.state_dict()), whole(callback.sigma)))
+        torch.testing.assert_close(*runs, rtol=0, atol=0)
+
+
+def fsdp_skips_an_overflow_on_every_shard():
+    table = nn.Embedding(4, 3, padding_idx=3)
+    fully_shard(table)
+    noise = WeightNoise(table, sigma_init=0.1)
+    table.weight.grad = torch.ones_like(table.weight)
+    table.weight.grad.to_local()[0, 0] = float("inf") if dist.get_rank() else 1.0
+    noise.update()
+    assert whole(noise.sigma)["weight"][:, 0].tolist() == pytest.approx([0.1, 0.1, 0.1, 0])
+
+
+def fsdp_refuses_tensor_parallelism():
+    with pytest.raises(ValueError, match=r"tensor parallelism.*tensor_parallel_size=1"):
+        fit(Sharded(), StochasticDeltaRule(), strategy=ModelParallelStrategy(1, 2), **OPTIONS)
+
+
+CASES = [name for name in list(globals()) if name.startswith(("ddp_", "plain_ddp_", "fsdp_"))]
+
+if __name__ == "__main__":
+    dist.init_process_group("gloo")
+    for case in sys.argv[1:]:
+        globals()[case]()
+        print(f"passed {case} on rank {dist.get_rank()}", flush=True)
+    dist.destroy_process_group()

@@ -1,0 +1,85 @@
+"""What keeps a step cheap, checked without a clock."""
+
+import sys
+
+import pytest
+import torch
+from torch import nn
+from torch._subclasses import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from lightning_sdr import WeightNoise
+
+OPTIONS = [{}, {"noise_ratio": 0.2}, {"distribution": "beta"}]
+
+
+def prepared(layers, width, device="cpu", **options):
+    model = nn.Sequential(*(nn.Linear(width, width, device=device) for _ in range(layers)))
+    for parameter in model.parameters():
+        parameter.grad = torch.ones_like(parameter)
+    noise = WeightNoise(model, **options)
+    step(noise)
+    return noise
+
+
+def step(noise, grad_scale=1.0):
+    with noise.sampled():
+        pass
+    noise.update(grad_scale=grad_scale)
+
+
+@pytest.mark.parametrize("options", OPTIONS)
+def test_no_value_is_read_back_from_the_device(options):
+    with FakeTensorMode():
+        noise = prepared(2, 8, **options)
+        step(noise, torch.full((), 2.0))
+        assert noise.sigma["0.weight"].shape == (8, 8)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("options", OPTIONS)
+def test_cuda_never_synchronises(options):
+    noise = prepared(2, 8, "cuda", **options)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        step(noise)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert noise.sigma["0.weight"].is_cuda
+
+
+@pytest.mark.parametrize("options", OPTIONS[:2])
+def test_python_does_the_same_work_for_any_number_of_tensors(options):
+    def lines_run(noise):
+        events = []
+
+        def trace(frame, event, _):
+            events.append(event)
+            return trace if "lightning_sdr" in frame.f_code.co_filename else None
+
+        before = sys.gettrace()
+        sys.settrace(trace)
+        step(noise)
+        sys.settrace(before)
+        return events.count("line")
+
+    assert lines_run(prepared(4, 4, **options)) == lines_run(prepared(100, 4, **options)) > 0
+
+
+class LargestNewTensor(TorchDispatchMode):
+    size = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        if not (function.is_view or function._schema.is_mutable):
+            results = result if isinstance(result, list | tuple) else [result]
+            self.size = max([self.size, *(t.numel() for t in results if torch.is_tensor(t))])
+        return result
+
+
+@pytest.mark.parametrize("options", OPTIONS)
+def test_a_step_allocates_nothing_of_the_models_size(options):
+    noise = prepared(1, 1024, **options)
+    with LargestNewTensor() as largest:
+        step(noise)
+    assert 0 < largest.size <= 1024**2 / 16
