@@ -67,6 +67,8 @@ class ImageClassifier(LightningModule):
     def setup(self, stage: str) -> None:
         if stage == "fit":
             self._seed.start_run(self.trainer)
+        # An earlier `validate` leaves inference-mode sums, which a fit could not add to.
+        self.val_scores.reset()
         if self.compile_network:
             # In place, so no key changes; and only now, as a pickled module forgets it.
             self.network.compile()

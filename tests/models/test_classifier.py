@@ -88,6 +88,15 @@ def test_metrics_cover_the_whole_split(precision):
         assert trainer.test(model, batches, verbose=False) == [pytest.approx(expected, rel=1e-5)]
 
 
+@pytest.mark.parametrize("precision", ["32-true", "bf16-true"])
+def test_validating_before_a_fit_leaves_nothing_behind(precision):
+    model, batches, trainer = LitMLP(hidden_sizes=[]), loader(), quiet_trainer(precision=precision)
+    trainer.validate(model, loader(), verbose=False)
+    trainer.fit(model, batches, batches)
+    during_fit = trainer.callback_metrics["val/loss"].item()
+    assert trainer.validate(model, batches, verbose=False)[0]["val/loss"] == during_fit
+
+
 def test_a_diverged_model_shows_in_the_loss():
     scores = Scores(3, top5=False)
     scores.add(torch.tensor([[0.0, 1.0, 2.0], [math.nan] * 3]), torch.tensor([2, 1]))
