@@ -79,8 +79,6 @@ class EvolutionalDropoutCallback(PortableCallback):
 
     @override
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._injection is not None:
-            return
         self._injection = self._surgery.apply(pl_module)
         modules = {plain_name(name): module for name, module in pl_module.named_modules()}
         own = {name: m for name, m in modules.items() if isinstance(m, EvolutionalDropout)}
@@ -94,15 +92,13 @@ class EvolutionalDropoutCallback(PortableCallback):
 
     @override
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self.on_fit_start(trainer, pl_module)  # The Tuner trains before that hook reaches us.
-        if self._seed is None:
+        if self._seed is None:  # Otherwise a checkpoint has set it.
             self._seed = trainer.strategy.broadcast(run_seed())
 
     @override
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
     ) -> None:
-        self._seeded_batch.close()
         place = (trainer.global_rank, trainer.current_epoch, batch_idx)
         seed = derive_seed(self._seed or 0, "evolutional dropout", *place)
         self._seeded_batch.enter_context(seeded_global_generator(seed, pl_module.device))
@@ -116,13 +112,9 @@ class EvolutionalDropoutCallback(PortableCallback):
             self._checked_first_batch = True
             self._warn_of_idle_layers()
 
-    # A module that returns -1 from `on_train_batch_start` skips the batch's end.
-    @override
-    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._seeded_batch.close()
-
     @override
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # A module that returns -1 from `on_train_batch_start` comes here with no batch end.
         self._seeded_batch.close()
         if self._log_histograms and trainer.is_global_zero:
             for writer in _histogram_writers(trainer):
@@ -133,10 +125,6 @@ class EvolutionalDropoutCallback(PortableCallback):
     @override
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._undo()
-
-    @override
-    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self._undo()  # The Tuner leaves without `on_fit_end`.
 
     @override
     def on_exception(

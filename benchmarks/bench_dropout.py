@@ -1,0 +1,142 @@
+"""Evolutional dropout's time and memory, beside standard dropout and a textbook version."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from benchmarks.harness import Row, interleave, ratio
+from lightning_sdr.dropout import DataDependentDropout, EvolutionalDropout
+
+SHAPES = [(128, 512), (100, 4096), (100, 12288), (128, 65536)]
+SAMPLERS = ["multinomial", "bernoulli"]
+# What leaves each of DenseNet-40's three blocks, at batch 100.
+BLOCK_OUTPUTS = [(100, 168, 32, 32), (100, 312, 16, 16), (100, 456, 8, 8)]
+
+Layer = Callable[[Tensor], Tensor]
+
+
+def textbook(x: Tensor) -> Tensor:
+    k = x.shape[1] // 2
+    roots = x.detach().square().mean(0).sqrt()
+    probabilities = roots / roots.sum()
+    law = torch.distributions.Multinomial(k, probabilities, validate_args=False)
+    return x * (law.sample((len(x),)) / (k * probabilities))
+
+
+def activations(shape: tuple[int, ...], device: torch.device) -> Tensor:
+    """Rectified values, from units of very different sizes."""
+    sizes = torch.randn(shape[1:], device=device).exp()
+    return (torch.randn(shape, device=device).relu() * sizes).requires_grad_()
+
+
+def forward_and_backward(layer: Layer, x: Tensor) -> Callable[[], object]:
+    gradient = torch.randn_like(x)
+    return lambda: torch.autograd.grad(layer(x), x, gradient)
+
+
+def speed(device: torch.device) -> Iterator[Row]:
+    layers: dict[str, Layer] = {name: EvolutionalDropout(sampler=name) for name in SAMPLERS}
+    layers |= {"standard": functional.dropout, "textbook": textbook}
+    for shape in SHAPES:
+        x = activations(shape, device)
+        times = interleave({n: forward_and_backward(f, x) for n, f in layers.items()}, device)
+        for sampler in SAMPLERS:
+            what = f"`EvolutionalDropout`, {sampler}, {shape[0]}×{shape[1]}"
+            figure = ratio(times[sampler], times["standard"])
+            yield Row(f"{what}: time over `F.dropout`", figure, "at most 1.0× on CPU")
+            figure = ratio(times["textbook"], times[sampler])
+            yield Row(f"{what}: speed-up over `distributions.Multinomial`", figure, "at least 3×")
+
+
+def share_of_densenet_step(device: torch.device) -> Iterator[Row]:
+    what = "One `EvolutionalDropout` a block, {}: time over a DenseNet-40 step"
+    target = "at most 0.05× on a GPU"
+    if device.type != "cuda":
+        yield from (Row(what.format(sampler), "not measured", target) for sampler in SAMPLERS)
+        return
+    yield from (
+        Row(what.format(sampler), figure, target)
+        for sampler, figure in densenet_ratios(device, batch=100).items()
+    )
+
+
+def densenet_ratios(device: torch.device, batch: int, rounds: int = 15) -> dict[str, str]:
+    from lightning_sdr.models import LitDenseNet
+
+    model = LitDenseNet(40).to(device)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3, momentum=0.9, nesterov=True)
+    images = torch.randn(batch, 3, 32, 32, device=device)
+    labels = torch.randint(10, (batch,), device=device)
+    outputs = [activations((batch, *shape[1:]), device) for shape in BLOCK_OUTPUTS]
+
+    def step() -> None:
+        optimizer.zero_grad()
+        functional.cross_entropy(model(images), labels).backward()
+        optimizer.step()
+
+    def three_layers(sampler: str) -> Callable[[], object]:
+        works = [forward_and_backward(EvolutionalDropout(sampler=sampler), x) for x in outputs]
+        return lambda: [work() for work in works]
+
+    works = {sampler: three_layers(sampler) for sampler in SAMPLERS}
+    times = interleave(works | {"step": step}, device, rounds)
+    return {sampler: ratio(times[sampler], times["step"], digits=3) for sampler in SAMPLERS}
+
+
+def bytes_kept(layer: nn.Module, x: Tensor) -> int:
+    sizes = []
+
+    def measure(saved: Tensor) -> Tensor:
+        sizes.append(saved.untyped_storage().nbytes())
+        return saved
+
+    with torch.autograd.graph.saved_tensors_hooks(measure, lambda saved: saved):
+        layer(x)
+    return sum(sizes)
+
+
+def memory(device: torch.device) -> Iterator[Row]:
+    for rows, units in [SHAPES[-1], (8, 2**20)]:
+        x = activations((rows, units), device)
+        for sampler in SAMPLERS:
+            each = (bytes_kept(EvolutionalDropout(sampler=sampler), x) - 4 * units) / x.numel()
+            yield Row(
+                f"`EvolutionalDropout`, {sampler}, {rows}×{units}: kept for backward",
+                f"{each:.2f} bytes an element, plus 4 a unit",
+                "at most 2, plus 4 a unit",
+            )
+
+
+def scaling(device: torch.device) -> Iterator[Row]:
+    shapes = {"base": (100, 4096), "units": (100, 40960), "batch": (1000, 4096)}
+    for sampler in SAMPLERS:
+        layer = EvolutionalDropout(sampler=sampler)
+        works = {n: forward_and_backward(layer, activations(s, device)) for n, s in shapes.items()}
+        times = interleave(works, device)
+        for grown in ["units", "batch"]:
+            what = f"`EvolutionalDropout`, {sampler}: time with ten times the {grown} of 100×4096"
+            yield Row(what, ratio(times[grown], times["base"], digits=1), "about 10×")
+
+
+def sparse_scaling(device: torch.device) -> Iterator[Row]:
+    narrow, wide, n_rows, per_row = 20_000, 1_355_191, 100, 200
+    rows = torch.arange(n_rows, device=device).repeat_interleave(per_row)
+    works = {}
+    for width in [narrow, wide]:
+        columns = torch.randint(width, rows.shape, device=device)
+        values = torch.rand(rows.shape, device=device)
+        indices = torch.stack([rows, columns])
+        x = torch.sparse_coo_tensor(indices, values, (n_rows, width), check_invariants=True)
+        layer = DataDependentDropout(probabilities=torch.rand(width) + 0.1).to(device)
+        works[str(width)] = partial(layer, x.coalesce())
+    times = interleave(works, device)
+    what = f"Sparse `DataDependentDropout`, same non-zeros: time at d = {wide:,} over {narrow:,}"
+    yield Row(what, ratio(times[str(wide)], times[str(narrow)]), "at most 2×")
+
+
+def run(device: torch.device) -> Iterator[Row]:
+    for benchmark in [speed, share_of_densenet_step, memory, scaling, sparse_scaling]:
+        yield from benchmark(device)

@@ -1,0 +1,31 @@
+"""Goodness-of-fit tests for the samplers' counts."""
+
+from collections import Counter
+
+from scipy import stats
+
+ALPHA = 1e-3
+
+
+def outcomes(counts):
+    return Counter(map(tuple, counts.round().long().tolist()))
+
+
+def fit_to_multinomial(counts, k, probabilities):
+    """Return the chi-square p-value of whole rows of counts, so that dependence matters too."""
+    law = stats.multinomial(k, [float(chance) for chance in probabilities])
+    seen = outcomes(counts)
+    assert {sum(row) for row in seen} == {k}
+    expected = dict(zip(seen, law.pmf(list(seen)) * len(counts), strict=True))
+    common = [row for row in seen if expected[row] >= 10]
+    observed, wanted = [seen[row] for row in common], [expected[row] for row in common]
+    if (rest := len(counts) - sum(wanted)) > 1e-6:
+        observed, wanted = [*observed, len(counts) - sum(observed)], [*wanted, rest]
+    return stats.chisquare(observed, wanted).pvalue
+
+
+def fit_to_each_other(first, second):
+    first, second = outcomes(first), outcomes(second)
+    common = [row for row, count in (first + second).items() if count >= 20]
+    table = [[seen[row] for row in common] for seen in (first, second)]
+    return stats.chi2_contingency(table).pvalue
