@@ -89,7 +89,9 @@ class TrainingLoader(_ShardedLoader):
             return (self._passes_without_trainer - 1) * len(self), 0
         done = batches_done_in_epoch(trainer)
         skipped, self._resuming = (done if self._resuming else 0), False
-        return (0 if trainer.overfit_batches else batches_done(trainer) - done), skipped
+        if trainer.overfit_batches:  # type: ignore[attr-defined]
+            return 0, skipped
+        return batches_done(trainer) - done, skipped
 
     def _fitting_trainer(self) -> Trainer | None:
         trainer = self._data.trainer

@@ -50,7 +50,7 @@ class ImageClassifier(LightningModule):
         self.compile_network = compile_network
         self.network = network
         if channels_last:
-            self.network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+            self.network.to(memory_format=torch.channels_last)
         self.val_scores = Scores(num_classes, top5=self._top5)
         self.test_scores = Scores(num_classes, top5=self._top5)
         self._seed = SavedSeed()

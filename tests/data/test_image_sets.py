@@ -3,6 +3,7 @@ import itertools
 
 import pytest
 import torch
+from lightning.pytorch.callbacks import LambdaCallback
 from sklearn.datasets import load_digits
 from torchvision import datasets
 from torchvision.transforms.v2 import functional as transforms
@@ -118,6 +119,17 @@ def test_batches_follow_the_runs_seed_whatever_else_draws_numbers():
     torch.testing.assert_close([whole(same), whole(same)], epochs, rtol=0, atol=0)
     assert not torch.equal(epochs[0][1], epochs[1][1])
     assert not torch.equal(epochs[0][1], whole(other)[1])
+
+
+@pytest.mark.filterwarnings("ignore:You requested to overfit")
+@pytest.mark.parametrize(
+    ("limit", "distinct"), [("limit_train_batches", 2), ("overfit_batches", 1)]
+)
+def test_each_epoch_of_a_fit_is_reshuffled_unless_overfitting(limit, distinct):
+    seen = []
+    note = LambdaCallback(on_train_batch_start=lambda _, __, batch, ___: seen.append(batch[0]))
+    quiet_trainer(note, **{limit: 1}).fit(LitMLP(hidden_sizes=[]), datamodule=digits())
+    assert len(torch.stack(seen).unique(dim=0)) == distinct
 
 
 @pytest.mark.parametrize("shape", [(3, 32, 32), (1, 5, 7)])
