@@ -45,7 +45,7 @@ class LastCheckpoint(Checkpoint):
         self._save(trainer)
 
     def _save(self, trainer: Trainer) -> None:
-        if not _inside_window(trainer):
+        if not (_inside_window(trainer) or trainer.fast_dev_run):  # type: ignore[attr-defined]
             trainer.save_checkpoint(trainer.strategy.broadcast(self.path), weights_only=False)
             self._saved_at = time.monotonic()
 

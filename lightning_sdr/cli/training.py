@@ -1,12 +1,12 @@
 """`fit`, `validate`, `test` and `predict`."""
 
-import logging
 import shlex
 import shutil
 import sys
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from logging import LogRecord
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.utilities.model_helpers import is_overridden
+from lightning.pytorch.utilities.rank_zero import rank_zero_module
 
 from lightning_sdr.cli.checkpoints import LastCheckpoint, WholeWindows, check_checkpoint
 from lightning_sdr.cli.run_folders import (
@@ -58,8 +59,11 @@ def main(command: str, argv: Sequence[str]) -> None:
 def _hide_advertising() -> None:
     """Hide two of Lightning's messages on which a user can do nothing."""
     warnings.filterwarnings("ignore", ".*LeafSpec.*", FutureWarning)
-    logger = logging.getLogger("lightning.pytorch.utilities.rank_zero")
-    logger.addFilter(lambda record: "Tip: For seamless cloud" not in str(record.msg))
+    rank_zero_module.log.addFilter(_is_no_tip)
+
+
+def _is_no_tip(record: LogRecord) -> bool:
+    return "Tip: For seamless cloud" not in str(record.msg)
 
 
 def _fit(config: Config, name: str, ckpt_path: str | None) -> None:
@@ -93,7 +97,7 @@ def _fit(config: Config, name: str, ckpt_path: str | None) -> None:
 def _build_in_folder(config: Config, folder: Path) -> Run:
     settings = config["trainer"]
     options: dict[str, Any] = {"default_root_dir": folder}
-    if settings["logger"] in (None, True):
+    if settings["logger"] in (None, True) and not settings["barebones"]:
         # Numbered, because a CSVLogger deletes the file that an earlier attempt left.
         options["logger"] = CSVLogger(folder, name="logs")
     last = LastCheckpoint(folder / LAST_CHECKPOINT)

@@ -19,7 +19,7 @@ from lightning.pytorch.core.mixins.hparams_mixin import _given_hyperparameters_c
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
-from lightning_sdr._checks import check_number
+from lightning_sdr._checks import check_integer, check_number
 from lightning_sdr.recipes.checkpoints import AtomicCheckpointIO
 from lightning_sdr.recipes.errors import ConfigError
 from lightning_sdr.recipes.files import Config
@@ -70,6 +70,7 @@ def build(
 
     methods = [method(**vars(made[key])) for key, method in METHODS.items() if key in settings]
     options = vars(made["trainer"]) | trainer_options
+    check_integer("trainer.accumulate_grad_batches", options["accumulate_grad_batches"], 1)
     configured = options.pop("callbacks") or []
     configured = configured if isinstance(configured, list) else [configured]
     try:

@@ -62,7 +62,8 @@ def parsing() -> Iterator[LightningArgumentParser]:
     except ArgumentError as error:
         for cause in reversed(list(causes(error))):
             frames = traceback.walk_tb(cause.__traceback__)
-            if any(frame.f_code.co_name == "<module>" for frame, _ in frames):
+            importing = any(frame.f_code.co_name == "<module>" for frame, _ in frames)
+            if importing or isinstance(cause, SyntaxError):
                 raise cause from None  # A user's module failed while it was imported.
         raise ConfigError(one_sentence(str(error), _parser())) from None
     except ValueError as error:

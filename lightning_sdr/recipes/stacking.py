@@ -128,6 +128,16 @@ class Stack:
         for key in METHOD_KEYS:
             if key in config:
                 self._add_method(key, config.pop(key), source)
+        if config.get("weights_only") in (None, True):
+            config.pop("weights_only", None)  # LightningCLI saves it; here it is always true.
+        # A heading whose lines are all commented out reads as null.
+        if trainer := _mapping(config.pop("trainer", None), "trainer", source):
+            config["trainer"] = trainer
+        for key in ("model", "data"):
+            if not isinstance(config.get(key), str):
+                section = _mapping(config.get(key), key, source)
+                if "init_args" in section:
+                    config[key]["init_args"] = _mapping(section["init_args"], "init_args", source)
         self._model = model_class(config) or self._model
         if config:
             self._common.append(f"--config={dump_config(config)}")
@@ -147,6 +157,8 @@ class Stack:
     def _add_flag(self, flag: str, value: str | None) -> None:
         key, _, option = flag.removeprefix("--").partition(".")
         argument = flag if value is None else f"{flag}={value}"
+        if key == "print_config":
+            raise ConfigError("--print_config takes no value, and always prints everything.")
         if value is None and option and not option.endswith("help"):
             raise ConfigError(f"{flag} needs a value.")
         if key not in METHOD_KEYS:

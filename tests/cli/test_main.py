@@ -43,6 +43,8 @@ BAD_INPUT = [
     (f"{Q} --model.dropout '${{nope}}'", "Cannot resolve model.dropout"),
     (f"{Q} --model.num_classes 7", "the data's is 10"),
     (f"{Q} --seed_everything -1", "seed_everything must be"),
+    (f"{Q} --trainer.accumulate_grad_batches 0", "must be an integer of at least 1"),
+    (f"{Q} --print_config=comments", "takes no value"),
     (f"{Q} --trainer.strategy nope", "invalid strategy name"),
     (f"{Q} --trainer.callbacks+=Nope", "must be a class path"),
     (f"{Q} --trainer.callbacks+=ModelCheckpoint --trainer.callbacks.mode up", "`mode` can be"),

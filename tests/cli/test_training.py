@@ -39,7 +39,7 @@ def test_the_checkpoint_gives_the_printed_metrics_under_every_command(capsys):
     images, labels = map(torch.cat, zip(*data.test_dataloader(), strict=True))
     model = LitMLP.load_from_checkpoint(rows["checkpoint"], map_location="cpu").eval()
     torch.testing.assert_close(predictions, model(images).softmax(dim=1))
-    accuracy = (predictions.argmax(dim=1) == labels).float().mean()
+    accuracy = (predictions.argmax(dim=1) == labels).float().mean().item()
     assert float(rows["test/accuracy"]) == pytest.approx(accuracy, abs=1e-4)
 
 
@@ -89,6 +89,14 @@ def test_a_run_with_no_validation_logger_or_checkpoint(capsys):
     assert files == {"config.yaml", "history.json"}
 
 
+@pytest.mark.parametrize(
+    "flags",
+    ["--trainer.fast_dev_run true", "--trainer.barebones true --trainer.log_every_n_steps 0"],
+)
+def test_lightnings_debugging_modes_save_no_checkpoint(flags, capsys):
+    assert fit(f"{TINY} {flags}", capsys)["checkpoint"] == "none saved"
+
+
 def test_a_users_classes_are_found_in_the_working_directory(capsys, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     Path("my_project.py").write_text(Path(sys.modules[Lines.__module__].__file__).read_text())
@@ -106,7 +114,8 @@ def test_a_users_classes_are_found_in_the_working_directory(capsys, monkeypatch)
 # Lightning's own calls into jsonargparse.
 @pytest.mark.filterwarnings("ignore::jsonargparse._deprecated.JsonargparseDeprecationWarning")
 def test_the_callbacks_work_in_a_users_own_lightning_cli(monkeypatch):
-    flags = """fit --seed_everything 0 --model.width 4 --trainer.max_epochs 1 --trainer.accelerator cpu
+    flags = """fit --seed_everything 0 --model.width 4 --trainer.max_epochs 1
+        --trainer.accelerator cpu
         --trainer.logger false --trainer.enable_progress_bar false
         --trainer.callbacks+=lightning_sdr.StochasticDeltaRule --trainer.callbacks.beta 0
         --trainer.callbacks.zeta 1 --trainer.callbacks.early_layer_factor 1

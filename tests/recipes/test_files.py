@@ -21,6 +21,7 @@ def resolve_file(content):
         CLEAN.replace("\n", "\r\n").encode(),
         CLEAN.replace("0.001", "1e-3").encode(),
         CLEAN.replace("0.001", "1E-3").encode(),
+        (CLEAN + "trainer:\n  # max_epochs: 3\ndata:\n  init_args:\nweights_only:\n").encode(),
         b'{"model": {"learning_rate": 1e-3}, "sdr": {"sigma_init": 1e-3}}',
     ],
 )
@@ -38,6 +39,7 @@ def test_a_config_reads_the_same_however_it_was_saved(content):
         (b"3\n", "`key: value` lines"),
         (b"sdr:\n\tbeta: 1\n", "not valid YAML at line 2"),
         (b"sdr:\n  beta: 1\n  beta: 2\n", "duplicate key beta"),
+        ("trainer:\n  max_epochs:\xa03\n".encode(), r"got 'max_epochs:\xa03'"),
         (b"sdr: 0.1\n", "sdr in my settings.yml must hold `key: value` lines"),
         (b"sdr:\n  beta: ${oops\n", "bad value at sdr.beta"),
         (CLEAN.encode("cp1252"), "not UTF-8"),

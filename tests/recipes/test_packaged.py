@@ -109,10 +109,9 @@ def test_a_recipe_has_no_noise_and_its_methods_leave_the_optimiser_alone(recipe)
         config = resolve(stack(recipe) + args, allow_missing=True)
         model = config["model"]["init_args"]
         noise = [config.pop("sdr"), config.pop("evolutional_dropout"), model.pop("dropout", 0)]
-        model.pop("dropout_kind", None)
-        return noise, config
+        return (noise, model.pop("dropout_kind", None)), config
 
-    noise, rest = split([])
+    (noise, _), rest = split([])
     assert not any(noise)
     description = describe(stack(recipe))
     for overlay in set(description.overlays) - {"fast", "image-folder"}:
