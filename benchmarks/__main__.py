@@ -5,6 +5,7 @@ import importlib
 import logging
 import pkgutil
 import platform
+import warnings
 
 import torch
 
@@ -30,7 +31,10 @@ def main() -> None:
     print("| What | Measured | Target |\n| --- | --- | --- |")
     for name in arguments.names or known:
         module = importlib.import_module(f"benchmarks.{PREFIX}{name}")
-        logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+        # Lightning's remarks would land between the table's rows.
+        for package in ("lightning.pytorch", "pytorch_lightning"):
+            logging.getLogger(package).setLevel(logging.ERROR)
+        warnings.filterwarnings("ignore", module="lightning")
         torch.manual_seed(0)
         for row in module.run(device):
             print(f"| {row.what} | {row.figure} | {row.target} |", flush=True)

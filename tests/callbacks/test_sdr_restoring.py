@@ -61,7 +61,7 @@ def test_callbacks_listed_earlier_see_the_means(module_class, accumulate):
         module.assert_unmoved(weights_in(saver.best_model_path))
 
 
-@pytest.mark.filterwarnings("ignore:.*called without a model")
+@pytest.mark.filterwarnings("ignore:.*fit.ckpt_path=")
 @pytest.mark.parametrize("error", [RuntimeError, KeyboardInterrupt])
 @pytest.mark.parametrize("hook", ["on_train_batch_start", "on_before_backward"])
 def test_an_exception_leaves_the_means(error, hook):

@@ -111,7 +111,7 @@ def test_manual_optimisation_resumes_exactly():
     assert_same(again.sigma, callback.sigma)
 
 
-@pytest.mark.filterwarnings("ignore:.*called without a model")
+@pytest.mark.filterwarnings("ignore:.*fit.ckpt_path=")
 def test_an_exception_checkpoint_repeats_the_broken_step():
     def fail(trainer, module):
         if trainer.global_step == 8:

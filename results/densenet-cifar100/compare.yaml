@@ -1,0 +1,22 @@
+# The SDR paper's CIFAR-100 comparison, cut down to a CPU, with the control that it lacks.
+compare:
+  name: densenet-cifar100
+  configs:
+    - densenet40-cifar100
+    - image-folder
+    - data.root: data/cifar100
+      data.image_size: 16
+      data.train_size: 5000
+      data.val_fraction: 0.04
+      model.depth: 10
+      model.channels_last: true
+      trainer.max_epochs: 16
+      trainer.check_val_every_n_epoch: 2
+  seeds: 3
+  arms:
+    none: []
+    dropout: [dropout]
+    sdr: [sdr]
+    sdr-reference: [sdr-reference]
+  grid: {model.learning_rate: [0.1, 0.25]}
+  titrate: [6]
