@@ -11,8 +11,6 @@ from torch import Tensor
 
 # Up to this many units, 31 bits resolve the mean probability to one part in 8,192 or better.
 _MOST_UNITS_FOR_INT32 = 2**18
-# More than the few float32 roundings on the way from probabilities to tickets.
-_SLACK = 2**-20
 
 
 class AliasTable(NamedTuple):
@@ -39,19 +37,18 @@ def random_words(count: int, dtype: torch.dtype, device: torch.device) -> Tensor
 
 def _share_tickets(probabilities: Tensor, live: Tensor, total: int) -> Tensor:
     """Round to whole tickets that sum to `total`, with at least one for each live unit."""
-    # An integer sum, as a float one may be off by more than the slack.
-    fine = probabilities * 2.0**60
-    to_share = total * (1 - _SLACK) - len(fine)
-    tickets = (fine * (to_share / fine.long().sum().clamp_(min=1).to(fine.dtype))).long()
+    fine = (probabilities * 2.0**62).long()
+    tickets = fine.floor_divide_(fine.sum().floor_divide_(total - len(fine)).add_(1))
+    # At least as many tickets as units are left over. Spread them evenly over the live ones.
     rank = live.cumsum(0)
-    spare = rank * (total - tickets.sum()) // rank[-1]
+    spare = (rank * torch.rsub(tickets.sum(), total)).floor_divide_(rank[-1])
     return tickets.add_(spare.diff(prepend=spare.new_zeros(1)))
 
 
 def alias_table(probabilities: Tensor, live: Tensor) -> AliasTable:
     """Build the table for a vector that sums to 1. Exactly the `live` units can be drawn."""
     n_units = len(probabilities)
-    bits, dtype = (31, torch.int32) if n_units <= _MOST_UNITS_FOR_INT32 else (48, torch.int64)
+    bits, dtype = (31, torch.int32) if n_units <= _MOST_UNITS_FOR_INT32 else (42, torch.int64)
     n_buckets = 2
     while n_buckets < n_units:  # A symbolic size has no `bit_length`.
         n_buckets *= 2
@@ -73,7 +70,7 @@ def alias_table(probabilities: Tensor, live: Tensor) -> AliasTable:
 
     # A full bucket's alias is never used, and may lie past the end.
     low_bits = (alias ^ torch.arange(n_buckets, device=alias.device)) & (n_buckets - 1)
-    entries = low_bits.add_(capacity - 1 - given_away, alpha=n_buckets)
+    entries = low_bits.add_(torch.rsub(given_away, capacity - 1), alpha=n_buckets)
     return AliasTable(tickets, entries.to(dtype), bits)
 
 

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -184,7 +184,17 @@ class MultinomialDropout(SampledDropout):
 
 
 class DataDependentDropout(MultinomialDropout):
-    """Dropout that favours the features with the largest second moments in a training set."""
+    """Dropout that favours the features with the largest second moments in a training set.
+
+    Built without data, it is uniform until a `state_dict` gives it its probabilities.
+    """
+
+    @override
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        saved = state_dict.get(f"{prefix}probabilities")
+        if self.probabilities is None and saved is not None:
+            self.probabilities = torch.empty_like(saved)
+        super()._load_from_state_dict(state_dict, prefix, *rest)
 
     @classmethod
     def from_data(

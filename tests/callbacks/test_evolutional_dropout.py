@@ -10,6 +10,7 @@ from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.tuner import Tuner
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 from lightning_sdr.callbacks.evolutional_dropout import EvolutionalDropoutCallback
@@ -171,6 +172,19 @@ def test_surgery_on_a_network_that_was_compiled_and_called(after):
     else:
         fit(model, callback=callback)
         assert callback.probabilities["net.1"].sum() == pytest.approx(1)
+
+
+def test_compiled_activation_checkpointing_still_reports_probabilities():
+    class Checkpointed(Model):
+        def training_step(self, x):
+            run = torch.compile(
+                lambda: checkpoint(self.net, x, use_reentrant=False), backend="eager"
+            )
+            return run().square().mean()
+
+    torch.compiler.reset()
+    _, callback = fit(Checkpointed(), max_steps=1)
+    assert callback.probabilities["net.1"].sum() == pytest.approx(1)
 
 
 @pytest.mark.parametrize("precision", ["bf16-mixed", "bf16-true", "64-true"])

@@ -129,7 +129,7 @@ def test_fixed_probabilities_are_saved_and_stay_float32():
     torch.testing.assert_close(
         copy.deepcopy(layer).half().probabilities, expected, atol=0, rtol=1e-6
     )
-    other = MultinomialDropout(probabilities=torch.ones(3))
+    other = DataDependentDropout()
     other.load_state_dict(layer.state_dict())
     torch.testing.assert_close(other.probabilities, expected)
 
