@@ -11,11 +11,7 @@ _FORMAT_VERSION = 1
 
 
 def batches_done(trainer: Trainer) -> int:
-    """Count the run's finished training batches.
-
-    This names an (epoch, batch) pair more safely than `current_epoch` does: Lightning counts one
-    epoch twice when it resumes a run that `max_steps` bounds from the end of an epoch.
-    """
+    """Count the run's finished training batches: one number for an (epoch, batch) pair."""
     return trainer.fit_loop.epoch_loop.batch_progress.total.completed
 
 
