@@ -1,5 +1,5 @@
 """Fair comparisons of training methods, with verdicts."""
 
-from lightning_sdr.experiments.comparison import compare
+from lightning_sdr.experiments.comparison import Comparison, compare
 
-__all__ = ["compare"]
+__all__ = ["Comparison", "compare"]

@@ -20,18 +20,18 @@ def _thinned(points: Sequence[Any], most: int) -> list[Any]:
     return [points[index] for index in kept]
 
 
-def _band(curves: list[list[list[Any]]], most: int) -> Json:
+def _band(curves: list[list[list[Any]]], most: int, by_epoch: bool) -> Json:
     """Return the mean and the range, at each step, of the seeds that have a number there."""
     values: dict[int, list[float]] = {}
-    epochs = {}
+    places = {}
     for curve in curves:
         for step, epoch, value in curve:
             if value is not None:
                 values.setdefault(step, []).append(value)
-                epochs[step] = epoch
+                places[step] = epoch if by_epoch else step
     steps = _thinned(sorted(values), most) if values else []
     band = {
-        "epoch": [epochs[step] for step in steps],
+        "x": [places[step] for step in steps],
         "mean": [statistics.fmean(values[step]) for step in steps],
     }
     if len(curves) > 1:
@@ -51,19 +51,25 @@ def _histogram(histograms: list[list[float]]) -> Json:
 
 def digest_histories(histories: list[Json], names: Sequence[str], most: int) -> Json:
     """Return the curves `names`, σ's histograms, and the first seed's dropout probabilities."""
+    # Within a stream of unknown length the epoch count stands still.
+    by_epoch = all(
+        len({point[1] for point in curve}) == len(curve)
+        for curve in histories[0]["curves"].values()
+    )
     curves = {}
     for name in names:
         if found := [h["curves"][name] for h in histories if name in h["curves"]]:
-            curves[name] = _band(found, most)
+            curves[name] = _band(found, most, by_epoch)
     sigma = {}
     for when in ("start", "end"):
         if found := [h["sigma"][when] for h in histories if when in h["sigma"]]:
             sigma[when] = _histogram(found)
     probabilities = {
-        layer: [point[1:] for point in _thinned(points, _PROBABILITY_POINTS)]
+        layer: [[point[by_epoch], *point[2:]] for point in _thinned(points, _PROBABILITY_POINTS)]
         for layer, points in histories[0]["probabilities"].items()
     }
     return {
+        "axis": "epoch" if by_epoch else "step",
         "curves": plain(curves, 4),
         "sigma": plain(sigma, 4),
         "probabilities": plain(probabilities, 3),

@@ -10,7 +10,7 @@ import matplotlib as mpl
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import MaxNLocator, NullFormatter
 
 from lightning_sdr.experiments.files import Json
 from lightning_sdr.experiments.tables import measure_title
@@ -67,8 +67,8 @@ def image(panels: Sequence[Panel], height: float = 2.9) -> str | None:
     return "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode()
 
 
-def _epochs(axes: Axes, title: str) -> None:
-    axes.set(title=_text(title), xlabel="epoch")
+def _over_time(axes: Axes, title: str, unit: str) -> None:
+    axes.set(title=_text(title), xlabel=unit)
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=2))
 
 
@@ -76,17 +76,19 @@ def curve(name: str, arms: list[Json], colour: dict[str, str], axes: Axes) -> No
     bands = {arm["name"]: arm["curves"][name] for arm in arms if name in arm["curves"]}
     for arm, band in bands.items():
         marker = "o" if len(band["mean"]) == 1 else ""
-        axes.plot(band["epoch"], band["mean"], color=colour[arm], marker=marker, label=_text(arm))
+        axes.plot(band["x"], band["mean"], color=colour[arm], marker=marker, label=_text(arm))
         if "low" in band:
-            limits = band["epoch"], band["low"], band["high"]
+            limits = band["x"], band["low"], band["high"]
             axes.fill_between(*limits, color=colour[arm], alpha=0.15, linewidth=0)
     means = [value for band in bands.values() for value in band["mean"]]
     positive = [value for value in means if value > 0]
-    wide = len(positive) == len(means) > 0 and max(means) > 20 * min(means)
-    if wide or (name == "noise_to_weight" and positive):
+    if positive and min(means) >= 0 and max(means) > 20 * min(positive):
         axes.set_yscale("log", nonpositive="mask")
+        axes.yaxis.set_major_formatter("{x:g}")
+        axes.yaxis.set_minor_formatter(NullFormatter())
     title = name.replace("train/", "Training ").replace("val/", "Validation ")
-    _epochs(axes, "Noise to weight (rms σ / rms μ)" if name == "noise_to_weight" else title)
+    title = title.replace("noise_to_weight", "Noise to weight (rms σ / rms μ)")
+    _over_time(axes, title, arms[0]["axis"])
 
 
 def differences(measure: Json, baseline: str, colour: dict[str, str], axes: Axes) -> None:
@@ -119,9 +121,10 @@ def robustness(measures: list[Json], colour: dict[str, str], axes: Axes) -> None
     places, last = range(len(measures)), measures[-1]
     for name in last["arms"]:
         _series(axes, places, [measure["arms"][name] for measure in measures], name, colour[name])
-    axes.set_xticks(places, ["none", *(f"{measure['level']:g}" for measure in measures[1:])])
-    label = "rounding, in bits" if last["condition"] == "bits" else "weight noise / rms weight"
-    axes.set(title=_text(measure_title(last | {"condition": "final"})), xlabel=label)
+    axes.set_xticks(places, ["exact", *(f"{measure['level']:g}" for measure in measures[1:])])
+    label = "bits" if last["condition"] == "bits" else "noise / rms weight"
+    kind = "after rounding" if last["condition"] == "bits" else "under weight noise"
+    axes.set(title=_text(f"{measure_title(last | {'condition': 'final'})} {kind}"), xlabel=label)
 
 
 def titration(results: Json, arms: list[Json], colour: dict[str, str], axes: Axes) -> None:
@@ -130,8 +133,8 @@ def titration(results: Json, arms: list[Json], colour: dict[str, str], axes: Axe
         _series(axes, [p["length"] for p in points], points, arm["name"], colour[arm["name"]])
     if results["target"] is not None:
         axes.axhline(results["target"], color=_BASELINE_COLOUR, linestyle=":", label="target")
-    _epochs(axes, f"Final validation {results['metric']}")
-    axes.set_xlabel(f"length of the run, in {arms[0]['titration']['unit']}")
+    unit = f"length of the run, in {arms[0]['titration']['unit']}"
+    _over_time(axes, f"Final validation {results['metric']}", unit)
 
 
 def sigma(arm: Json, colour: str, axes: Axes) -> None:
@@ -143,7 +146,7 @@ def sigma(arm: Json, colour: str, axes: Axes) -> None:
     axes.set(title=_text(title), xlabel="log₁₀ σ", ylabel="share of weights")
 
 
-def probabilities(name: str, layers: Json, colour: str, axes: Axes) -> None:
+def probabilities(arm: Json, layers: Json, colour: str, axes: Axes) -> None:
     """Draw each layer's middle 90% and median; of several layers, later ones are yellower."""
     shades = mpl.colormaps["viridis"](np.linspace(0, 0.9, len(layers)))
     for points, shade in zip(layers.values(), shades, strict=True):
@@ -154,7 +157,7 @@ def probabilities(name: str, layers: Json, colour: str, axes: Axes) -> None:
     axes.axhline(1, color=_BASELINE_COLOUR, linestyle=":")
     first, *_, last = [*layers] * 2
     span = first if first == last else f"{first} to {last}"
-    _epochs(axes, f"{name}\n{span}")
+    _over_time(axes, f"{arm['name']}\n{span}", arm["axis"])
     axes.set(ylabel="probability × units", ylim=(0, None))
 
 
@@ -163,4 +166,4 @@ def probability_panels(arm: Json, colour: str, most: int = 6) -> list[Panel]:
     layers = list(arm["probabilities"].items())
     size = max(math.ceil(len(layers) / most), 1)
     groups = [dict(layers[start : start + size]) for start in range(0, len(layers), size)]
-    return [partial(probabilities, arm["name"], group, colour) for group in groups]
+    return [partial(probabilities, arm, group, colour) for group in groups]

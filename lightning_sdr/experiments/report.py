@@ -28,6 +28,7 @@ class Section:
     note: str = ""
     image: str | None = None
     tables: list[Table] = field(default_factory=list)
+    folded: bool = False
 
 
 def _page(title: str, subtitle: str, sections: list[Section], config: str) -> str:
@@ -90,7 +91,11 @@ def _verdict_sections(results: Json, colour: dict[str, str]) -> list[Section]:
         Section(
             "Robustness", robustness_note(results), plots.image(perturbed), [*map(table, robust)]
         ),
-        Section("On validation data", tables=[table(m) for m in others if m not in reported]),
+        Section(
+            "On validation data",
+            tables=[table(m) for m in others if m not in reported],
+            folded=True,
+        ),
     ]
 
 

@@ -79,7 +79,7 @@ class Run:
     seed: int = 0
     dropout_off: bool = False
     code: str = ""
-    # A metric and its mode whose best weights are kept, besides the loss's and the accuracy's.
+    # Tells a run apart from its stored twin, which did not keep this metric's best weights.
     monitor: tuple[str, str] | None = None
 
     @cached_property

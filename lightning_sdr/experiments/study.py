@@ -1,6 +1,6 @@
 """The order of a comparison: tune, train every seed, titrate, and only then read test data."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from rich.console import Console
 
@@ -10,7 +10,7 @@ from lightning_sdr.experiments.measures import Measure, plan_measures, validatio
 from lightning_sdr.experiments.metrics import merit
 from lightning_sdr.experiments.runs import Run, Store
 from lightning_sdr.experiments.settings import Settings
-from lightning_sdr.experiments.training import Needs
+from lightning_sdr.experiments.training import ALWAYS_MONITORED, Needs
 from lightning_sdr.experiments.verdicts import summarize
 from lightning_sdr.experiments.workers import Task, Workers
 
@@ -41,7 +41,7 @@ class Study:
         self._validation = validation_measure(settings)
         self._tuned = len(arms[0].candidates) > 1
         uses = (self._tuned, settings.titrate, settings.early_stopping, settings.validation_only)
-        self._needs = Needs(settings.metric, any(uses), not settings.validation_only)
+        self._needs = Needs(settings.metric, settings.mode, any(uses), not settings.validation_only)
         self._workers = Workers(store, self._needs, jobs, console)
 
     def carry_out(self) -> tuple[list[Outcome], list[Measure]]:
@@ -59,6 +59,7 @@ class Study:
             settings.seeds,
             [self._validation],
         )
+        runs = {name: self._with_best_weights(run) for name, run in runs.items()}
         later = sum(task.run.length[0] for task in titration if not self._store.finished(task.run))
         self._workers.perform("Training", self._tasks(runs, settings.seeds, []), later)
         self._workers.perform("Titrating", titration)
@@ -102,6 +103,15 @@ class Study:
     def _best(self, tuning: list[Json]) -> int:
         merits = [merit(scores["mean"], self._settings.mode) for scores in tuning]
         return merits.index(max(merits)) if merits else 0
+
+    def _with_best_weights(self, run: Run) -> Run:
+        """Return another run if early stopping needs weights that the stored ones did not keep."""
+        monitor = (self._settings.metric, self._settings.mode)
+        if not self._settings.early_stopping or monitor in ALWAYS_MONITORED:
+            return run
+        stored = filter(self._store.finished, map(run.seeded, self._settings.seeds))
+        kept = all(self._store.record(one).get("monitor") == list(monitor) for one in stored)
+        return run if kept else replace(run, monitor=monitor)
 
     def _validated(self, run: Run, seeds: list[int]) -> Json:
         return summarize([self._validation.value(run.seeded(seed), self._store) for seed in seeds])

@@ -31,6 +31,7 @@ class Needs:
     """What the comparison will ask of a run, checked before much time is spent on it."""
 
     metric: str
+    mode: str
     validation: bool
     test: bool
 
@@ -49,9 +50,9 @@ class _DivergedError(Exception):
 class _Watch(Callback):
     """Keep the weights that validated best, and stop a run whose weights are no longer numbers."""
 
-    def __init__(self, run: Run, needs: Needs) -> None:
+    def __init__(self, needs: Needs) -> None:
         self._needs = needs
-        self._monitors = [*ALWAYS_MONITORED, *([run.monitor] if run.monitor else [])]
+        self._monitors = [*ALWAYS_MONITORED, (needs.metric, needs.mode)]
         self.best: dict[str, Json] = {}
 
     @override
@@ -150,7 +151,7 @@ def train(
     """Train `run`, or continue it, and store its weights and history. Test data is not read."""
     folder = store.folder(run)
     checkpoint = folder / "last.ckpt"
-    recorder, watch = Recorder(), _Watch(run, needs)
+    recorder, watch = Recorder(), _Watch(needs)
     callbacks: list[Callback] = [recorder, watch, _Resumable(checkpoint, advance)]
     if run.dropout_off:
         callbacks.append(DropoutOff())
@@ -173,5 +174,6 @@ def train(
     with replacing(folder / WEIGHTS_FILE) as stream:
         torch.save(weights if diverged else weights | {"last": _weights(built.model)}, stream)
     device = built.trainer.strategy.root_device.type
-    store.save(run, {"diverged": diverged, "device": device, "history": recorder.history})
+    record = {"diverged": diverged, "device": device, "monitor": [needs.metric, needs.mode]}
+    store.save(run, record | {"history": recorder.history})
     checkpoint.unlink(missing_ok=True)

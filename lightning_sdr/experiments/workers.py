@@ -5,7 +5,7 @@ import tempfile
 import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, chdir, contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
@@ -80,8 +80,9 @@ class _Worker:
             score(run, self.store, task.probes, devices)
         return task
 
-    def perform_elsewhere(self, task: Task, slots: Path, jobs: int) -> Task:
-        with quiet_lightning(), _free_slot(slots, jobs) as slot:
+    def perform_elsewhere(self, task: Task, slots: Path, jobs: int, cwd: Path) -> Task:
+        # joblib reuses its processes, which may have started in another folder.
+        with chdir(cwd), quiet_lightning(), _free_slot(slots, jobs) as slot:
             return self.perform(task, slot)
 
 
@@ -130,4 +131,6 @@ class Workers:
         with tempfile.TemporaryDirectory() as slots:
             perform = delayed(self._worker.perform_elsewhere)
             parallel = Parallel(self._jobs, batch_size=1, return_as="generator_unordered")
-            yield from parallel(perform(task, Path(slots), self._jobs) for task in tasks)
+            yield from parallel(
+                perform(task, Path(slots), self._jobs, Path.cwd()) for task in tasks
+            )

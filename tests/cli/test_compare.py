@@ -1,0 +1,68 @@
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from lightning_sdr.cli import main
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+SHORT = ["--config", "quickstart", "--trainer.max_epochs", "1", "--data.train_size=128"]
+
+
+def test_compare_writes_its_three_files_and_plot_draws_the_same_report(capsys):
+    options = ["--arms", "sdr", "--seeds", "4", "7", "--grid", "model.learning_rate=1e-9,0.05"]
+    main(["compare", *options, *SHORT, "--sdr.beta", "0.2", "--output", "my results"])
+    printed = capsys.readouterr()
+    (folder,) = Path("my results").glob("quickstart-*")
+    results = json.loads((folder / "results.json").read_text())
+    assert results["seeds"] == [4, 7]
+    assert [arm["chosen"] for arm in results["arms"]] == [{"model.learning_rate": 0.05}] * 2
+    assert results["arms"][1]["changes"]["sdr.beta"] == 0.2
+    assert results["measures"][0]["arms"]["sdr"]["verdict"] in printed.out
+    assert str(folder / "report.html") in printed.out
+    assert "left)" in printed.err
+    assert (folder / "results.csv").read_text().startswith("arm,split,metric")
+
+    main(["plot", str(folder), "--output", "again.html"])
+    assert Path("again.html").read_bytes() == (folder / "report.html").read_bytes()
+
+
+def test_plot_draws_a_fit():
+    main(["fit", *SHORT, "--config", "evolutional-dropout", "--trainer.enable_progress_bar=false"])
+    (folder,) = Path("runs").glob("*/version_0")
+    main(["plot", str(folder)])
+    page = (folder / "report.html").read_text(encoding="utf-8")
+    for part in ("Test accuracy", "Learning curves", "Dropout probabilities", "train_size: 128"):
+        assert part in page
+
+
+def test_plot_reads_a_history_of_the_first_format():
+    main(["plot", str(shutil.copytree(FIXTURES / "history-v1", "old run"))])
+    assert "Weight noise" in Path("old run/report.html").read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["compare"], "needs a config"),
+        (["compare", *SHORT, "--seeds", "many"], "--seeds: invalid int value"),
+        (["compare", *SHORT, "--grid", "model.momentum"], "--grid takes KEY=A,B"),
+        (["compare", *SHORT, "--jobs", "0"], "jobs must be an integer of at least 1"),
+        (["compare", *SHORT, "--model.momentum"], "--model.momentum needs a value"),
+        (["plot", "nowhere"], "nowhere does not exist"),
+        (["plot", "."], "holds no history.json or results.json"),
+        (["plot", "cut.json"], "cut.json is not a JSON file"),
+        (["plot", "other.json"], "not a lightning-sdr results file"),
+        (["plot", "newer.json"], "format version 99"),
+        (["plot", "other.json", "--output", "other.json"], "must name an .html file"),
+    ],
+)
+def test_bad_input_gets_one_line(arguments, message, capsys):
+    Path("cut.json").write_text('{"format":')
+    Path("other.json").write_text("[]")
+    Path("newer.json").write_text('{"format": "lightning-sdr results", "version": 99}')
+    with pytest.raises(SystemExit, match="2"):
+        main(arguments)
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line

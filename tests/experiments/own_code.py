@@ -1,0 +1,82 @@
+"""A user's regression task, which knows nothing of this package."""
+
+import os
+import signal
+from pathlib import Path
+
+import torch
+from lightning.pytorch import LightningDataModule, LightningModule
+from torch import nn
+from torch.utils.data import DataLoader, Dataset
+
+# What the modules did, in order: (event, module, detail).
+EVENTS = []
+
+
+class Regressor(LightningModule):
+    def __init__(self, rate: float = 0.5, lr: float = 0.05, batch_norm: bool = False):
+        super().__init__()
+        self.rate, self.lr = rate, lr
+        self.norm = nn.BatchNorm1d(4) if batch_norm else nn.Identity()
+        self.dropout = nn.Dropout(rate)
+        self.network = nn.Sequential(nn.Linear(4, 16), nn.ReLU(), self.dropout, nn.Linear(16, 1))
+
+    def forward(self, inputs):
+        return self.network(self.norm(inputs)).squeeze(1)
+
+    def on_train_start(self):
+        EVENTS.append(("fit", self, self.network[0].weight.detach().clone()))
+
+    def on_train_epoch_start(self):
+        EVENTS.append(("epoch", self, self.current_epoch))
+        if Path(f"interrupt-{self.rate}-{self.current_epoch}").exists():
+            raise InterruptedError
+        if Path(f"kill-{self.rate}-{self.current_epoch}").exists():
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    def training_step(self, batch, batch_idx):
+        EVENTS.append(("batch", self, batch[0]))
+        return nn.functional.mse_loss(self(batch[0]), batch[1])
+
+    def validation_step(self, batch, batch_idx):
+        self.log("val_mse", nn.functional.mse_loss(self(batch[0]), batch[1]))
+
+    def test_step(self, batch, batch_idx):
+        self.log("test_mse", nn.functional.mse_loss(self(batch[0]), batch[1]))
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=self.lr, momentum=0.5)
+
+
+class Untestable(Regressor):
+    test_step = None
+
+
+class Points(Dataset):
+    def __init__(self, seed, size, jitter=0.0):
+        self.inputs = torch.randn(size, 4, generator=torch.Generator().manual_seed(seed))
+        self.targets = self.inputs.sum(1)
+        self.jitter = jitter
+
+    def __len__(self):
+        return len(self.inputs)
+
+    def __getitem__(self, index):
+        noise = self.jitter * torch.randn(4) if self.jitter else 0
+        return self.inputs[index] + noise, self.targets[index]
+
+
+class Sums(LightningDataModule):
+    def __init__(self, jitter: float = 0.01, notes: Path | None = None):
+        super().__init__()
+        self.jitter = jitter
+
+    def train_dataloader(self):
+        return DataLoader(Points(0, 48, self.jitter), batch_size=16, shuffle=True)
+
+    def val_dataloader(self):
+        return DataLoader(Points(1, 32), batch_size=32)
+
+    def test_dataloader(self):
+        EVENTS.append(("test", self, None))
+        return DataLoader(Points(2, 32), batch_size=32)

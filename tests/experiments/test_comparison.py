@@ -1,0 +1,172 @@
+"""Whole comparisons on a user's own regression module."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+from lightning_sdr.experiments.perturbations import round_weights
+from tests.experiments import own_code
+from tests.experiments.own_code import Points, Regressor
+
+
+def measure(done, split, condition="final"):
+    wanted = (split, condition)
+    return next(m for m in done.results["measures"] if (m["split"], m["condition"]) == wanted)[
+        "arms"
+    ]
+
+
+def stored_model(done, **options):
+    folder = Path("comparisons/runs") / done.results["arms"][0]["runs"][0]
+    model = Regressor(**options).eval()
+    model.load_state_dict(torch.load(folder / "weights.pt", weights_only=True)["last"])
+    return model, json.loads((folder / "run.json").read_text())["history"]
+
+
+def error_on_test_data(model):
+    points = Points(2, 32)
+    return (model(points.inputs) - points.targets).square().mean().item()
+
+
+def test_default_arms_share_weights_and_batches_and_only_two_keep_dropout(regress, events):
+    done = regress(arms=None, seeds=2)
+    assert list(done.verdicts) == ["dropout", "evolutional-dropout", "sdr"]
+    fits = events("fit")
+    assert [module.dropout.p for module, _ in fits] == [0, 0.5, 0.5, 0] * 2
+    seen = [torch.cat([x for owner, x in events("batch") if owner is module]) for module, _ in fits]
+    for index in (1, 2, 3):
+        assert torch.equal(fits[index][1], fits[0][1])
+        assert torch.equal(seen[index], seen[0])
+    assert not torch.equal(fits[4][1], fits[0][1])
+    assert not torch.equal(seen[4], seen[0])
+    assert not torch.allclose(seen[0][:48], seen[0][48:96], atol=0.1)
+    assert len({arm["mean"] for arm in measure(done, "test").values()}) == 4
+    assert measure(done, "test")["none"]["values"][0] == pytest.approx(
+        error_on_test_data(stored_model(done)[0]), rel=1e-4
+    )
+
+
+def test_a_planted_gain_and_loss_get_their_verdicts_against_either_baseline(regress, events):
+    options = {"arms": {"slow": {"model.lr": 1e-5}, "fast": []}, "seeds": 3}
+    first = regress(**options)
+    assert first.verdicts == {"fast": "better"}
+    assert measure(first, "training")["fast"]["verdict"] == "better"
+    slow, fast = first.results["arms"]
+    assert fast["steps_to_target"] == {"values": [3, 3, 3], "median": 3}
+    assert slow["changes"] == {"model.lr": 1e-5}
+    own_code.EVENTS.clear()
+    second = regress(**options, baseline="fast")
+    assert second.verdicts == {"slow": "worse"}
+    assert second.results["arms"][0]["steps_to_target"]["median"] is None
+    assert own_code.EVENTS == []
+
+
+def test_arms_that_equal_the_control_are_named_and_not_run(regress, events):
+    done = regress({"model.rate": 0}, arms=None)
+    assert done.verdicts == {
+        "dropout": "identical to none",
+        "evolutional-dropout": "identical to none",
+        "sdr": "no verdict: one seed",
+    }
+    assert len(events("fit")) == 2
+
+
+def test_tuning_picks_on_validation_and_reads_test_data_last_for_the_choice(regress, events):
+    done = regress(grid={"model.lr": [1e6, 1e-5, 0.05]}, seeds=2)
+    (arm,) = done.results["arms"]
+    assert arm["chosen"] == {"model.lr": 0.05}
+    assert arm["tuning"][0]["score"] is None
+    assert [module.lr for module, _ in events("fit")] == [1e6, 1e-5, 0.05, 0.05]
+    assert [event[0] for event in own_code.EVENTS[-2:]] == ["test", "test"]
+    assert len(events("test")) == 2
+
+
+def test_validation_only_never_asks_for_test_data_and_its_runs_are_reused(regress, events):
+    done = regress({"model.batch_norm": True}, validation_only=True, bits=[4], early_stopping=True)
+    assert {m["split"] for m in done.results["measures"]} == {"validation", "training"}
+    assert events("test") == []
+    regress({"model.batch_norm": True})
+    assert (len(events("fit")), len(events("test"))) == (1, 1)
+
+
+def test_a_diverged_arm_is_shown_as_such(regress):
+    done = regress(arms={"none": [], "wild": {"model.lr": 1e6}}, seeds=2, bits=[4], titrate=[2])
+    assert done.verdicts == {"wild": "diverged in 2 of 2 seeds"}
+    assert measure(done, "test", "bits")["wild"]["values"] == [None, None]
+    json.loads((done.directory / "results.json").read_text(), parse_constant=pytest.fail)
+
+
+def test_titration_finds_the_fewest_epochs_that_reach_the_baseline(regress, events):
+    done = regress(arms={"slow": {"model.lr": 1e-4}, "fast": []}, titrate=[2, 1])
+    assert [arm["titration"]["fewest"] for arm in done.results["arms"]] == [3, 1]
+    assert len(events("test")) == 2
+
+
+def test_early_stopping_scores_the_weights_that_validated_best(regress):
+    # Inputs this noisy teach a wrong, shrunken slope, and the score wanders.
+    changes = {"data.jitter": 1.5, "trainer.max_epochs": 6}
+    regress(changes, mode="max")  # Stores the run without the weights that will be wanted.
+    done = regress(changes, early_stopping=True)
+    curve = [value for *_, value in stored_model(done)[1]["curves"]["val/mse"]]
+    epochs = curve.index(min(curve)) + 1
+    assert epochs < 6
+    stopped = regress(changes, {"trainer.max_epochs": epochs})
+    assert measure(done, "test", "early_stopping") == measure(stopped, "test")
+
+
+def test_robustness_is_scored_after_refreshing_batch_norm(regress):
+    done = regress({"model.batch_norm": True, "data.jitter": 0}, bits=[3], weight_noise=[0.5])
+    model, _ = stored_model(done, batch_norm=True)
+    trained = error_on_test_data(model)
+    inputs = Points(0, 48).inputs
+    model.norm.running_mean, model.norm.running_var = inputs.mean(0), inputs.var(0)
+    refreshed = error_on_test_data(model)
+    round_weights(model, 3)
+    scores = {c: measure(done, "test", c)["none"]["mean"] for c in ("refreshed", "bits")}
+    # The variance within three shuffled batches is only near the whole set's.
+    assert scores == pytest.approx(
+        {"refreshed": refreshed, "bits": error_on_test_data(model)}, rel=0.1
+    )
+    assert measure(done, "test")["none"]["mean"] == pytest.approx(trained, rel=1e-4)
+    assert scores["refreshed"] != pytest.approx(trained, rel=1e-3)
+    assert measure(done, "test", "weight_noise")["none"]["mean"] > scores["refreshed"]
+    assert measure(done, "validation", "bits")["none"]["mean"] != scores["bits"]
+
+
+def test_an_arm_can_have_another_optimizer_or_module(regress, events):
+    adam = {"optimizer": {"class_path": "torch.optim.Adam", "init_args": {"lr": 0.01}}}
+    regress(arms={"adam": adam, "other": {"model": own_code.Untestable}}, validation_only=True)
+    (first, _), (second, _) = events("fit")
+    assert type(first.trainer.optimizers[0]) is torch.optim.Adam
+    assert type(second) is own_code.Untestable
+
+
+def test_results_keep_relative_paths_relative(regress, tmp_path):
+    text = (regress({"data.notes": "my data/notes"}).directory / "results.json").read_text()
+    assert "my data/notes" in text
+    assert str(tmp_path) not in text
+    assert str(Path(__file__).parents[2]) not in text
+
+
+@pytest.mark.parametrize(
+    ("changes", "options", "message", "epochs"),
+    [
+        ({}, {"metric": "accuracy"}, "'accuracy' is not logged on validation data.*'mse'", 1),
+        ({"model": own_code.Untestable}, {}, "no test_step.*--validation_only", 0),
+        ({"trainer.limit_val_batches": 0}, {"titrate": [1]}, "need validation data", 0),
+        ({}, {"titrate": [3]}, "below the full run's 3 epochs", 0),
+        ({"trainer.devices": 2}, {}, "one device.*--jobs", 0),
+    ],
+)
+def test_mistakes_show_before_much_training(regress, events, changes, options, message, epochs):
+    with pytest.raises(ValueError, match=message):
+        regress(changes, **options)
+    assert len(events("epoch")) == epochs
+
+
+def test_without_validation_data_the_test_verdict_stands_alone(regress):
+    done = regress({"trainer.limit_val_batches": 0, "model.batch_norm": True}, bits=[4])
+    assert {m["split"] for m in done.results["measures"]} == {"test", "training"}
+    assert done.results["target"] is None
