@@ -87,7 +87,7 @@ class _ApplyMask(torch.autograd.Function):
 
 
 def apply_mask(x: Tensor, mask: Mask, axes: Axes) -> Tensor:
-    counts = mask.counts.view(axes.rows + axes.unit_shape)
+    counts = mask.counts.view(axes.row_shape + axes.unit_shape)
     scale = mask.scale.view(axes.unit_shape)
     # The compiler chooses what to keep, and the kind of Function that `torch.func` takes is slow.
     if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():

@@ -150,7 +150,7 @@ class MultinomialDropout(SampledDropout):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         # `half()` would round small probabilities to 0, and the others away from a sum of 1.
         before = self.probabilities
-        super()._apply(fn, recurse)
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         after = self.probabilities
         if before is not None and after is not None and after.dtype.itemsize < 4:
             self.probabilities = before.to(after.device)

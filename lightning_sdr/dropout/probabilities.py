@@ -24,12 +24,11 @@ def sum_of_squares(x: Tensor, units: str | None) -> Tensor:
         x = as_coo(x)
         sums = torch.zeros(x.shape[1], dtype=dtype, device=x.device)
         return sums.index_add_(0, x.indices()[1], x.values().to(dtype).square())
-    axes = split_axes(x.shape, units)
-    if not axes.rows:
+    others = split_axes(x.shape, units).other_axes
+    if not others:
         return x.to(dtype).square().flatten()
-    others = [*range(len(axes.rows)), *range(x.dim() - len(axes.inside), x.dim())]
-    sums = (block.to(dtype).square().sum(others) for block in row_blocks(x))
-    return reduce(Tensor.add_, sums).flatten()
+    by_block = (block.to(dtype).square().sum(others) for block in row_blocks(x))
+    return reduce(Tensor.add_, by_block).flatten()
 
 
 def optimal_probabilities(squares: Tensor) -> Tensor:
@@ -51,7 +50,8 @@ def data_probabilities(data: Data, units: str | None) -> Tensor:
                 "x must be a tensor, or batches that are tensors or begin with one, "
                 f"got a batch of type {type(batch).__name__}."
             )
-        squares = sum_of_squares(x, units).cpu().double()
+        latest = sum_of_squares(x, units)
+        squares = latest.cpu().double()
         if total is not None and total.shape != squares.shape:
             raise ValueError(
                 f"x must have the same units in every batch, got {len(total)} and {len(squares)}."
@@ -61,7 +61,7 @@ def data_probabilities(data: Data, units: str | None) -> Tensor:
         raise ValueError("x must hold at least one value other than 0, got none.")
     if not total.isfinite().all():
         raise ValueError("x must have finite squares, got NaN or infinity.")
-    return optimal_probabilities(total).to(x.device, at_least_float32(x.dtype))
+    return optimal_probabilities(total).to(latest)
 
 
 def checked_probabilities(probabilities: Tensor | Sequence[float]) -> Tensor:

@@ -15,7 +15,8 @@ def _check_matrix(x: Tensor) -> None:
 def as_coo(x: Tensor) -> Tensor:
     """Return a sparse matrix as COO, with its rows in order and no entry twice."""
     _check_matrix(x)
-    return x.to_sparse_coo().coalesce()
+    coo: Tensor = x.to_sparse_coo().coalesce()
+    return coo
 
 
 def sparse_counts(rows: Tensor, probabilities: Tensor, k: int) -> Tensor:

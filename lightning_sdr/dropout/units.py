@@ -14,34 +14,24 @@ _BLOCK_ELEMENTS = 2**18
 class Axes(NamedTuple):
     """A shape cut in three: a mask is drawn for each row, over the units, and shared inside."""
 
-    rows: tuple[int, ...]
-    units: tuple[int, ...]
-    inside: tuple[int, ...]
-
-    @property
-    def n_rows(self) -> int:
-        return math.prod(self.rows)
-
-    @property
-    def n_units(self) -> int:
-        return math.prod(self.units)
-
-    @property
-    def unit_shape(self) -> tuple[int, ...]:
-        """The shape in which one number a unit broadcasts against the tensor."""
-        return self.units + (1,) * len(self.inside)
+    n_rows: int
+    n_units: int
+    row_shape: tuple[int, ...]
+    # The shape in which one number a unit broadcasts against the tensor.
+    unit_shape: tuple[int, ...]
+    other_axes: tuple[int, ...]
 
 
 def split_axes(shape: Sequence[int], units: str | None) -> Axes:
-    shape = tuple(shape)
-    if len(shape) < 2:
-        return Axes((), shape, ())
+    dims = len(shape)
     # Under "element", the noise of a sequence would depend on how far it is padded.
-    if units == "last" or (units is None and len(shape) == 3):
-        return Axes(shape[:-1], shape[-1:], ())
-    if units == "channel":
-        return Axes(shape[:1], shape[1:2], shape[2:])
-    return Axes(shape[:1], shape[1:], ())
+    if dims < 2 or units == "last" or (units is None and dims == 3):
+        first, end = dims - 1, dims
+    else:
+        first, end = 1, 2 if units == "channel" else dims
+    rows, own = tuple(shape[:first]), tuple(shape[first:end])
+    others = (*range(first), *range(end, dims))
+    return Axes(math.prod(rows), math.prod(own), rows, own + (1,) * (dims - end), others)
 
 
 def row_blocks(x: Tensor) -> Sequence[Tensor]:
@@ -51,4 +41,4 @@ def row_blocks(x: Tensor) -> Sequence[Tensor]:
     """
     if torch.compiler.is_compiling() or not x.is_cpu or x.numel() <= _BLOCK_ELEMENTS:
         return [x]
-    return x.split(max(1, _BLOCK_ELEMENTS * len(x) // x.numel()))
+    return torch.split(x, max(1, _BLOCK_ELEMENTS * len(x) // x.numel()))

@@ -13,7 +13,7 @@ from lightning_sdr._seeding import derive_seed, seeded_global_generator
 from lightning_sdr.data.progress import SavedSeed
 from lightning_sdr.dropout.layers import number_of_draws
 from lightning_sdr.dropout.probabilities import data_probabilities
-from lightning_sdr.dropout.sparse import sparse_multinomial_mask
+from lightning_sdr.dropout.sparse import as_coo, sparse_multinomial_mask
 from lightning_sdr.models.logistic_limits import check_trainer, checked_labels, step_size
 from lightning_sdr.models.sparse_linear import SparseLinear
 
@@ -113,7 +113,7 @@ class LitLogisticRegression(LightningModule):
                 f"The model has {self.num_features} features, but a batch has shape "
                 f"{tuple(features.shape)}; use the data that it was made for."
             )
-        return features.to_sparse_coo().coalesce()
+        return as_coo(features.to_sparse_coo())
 
     def _dropped_values(self, rows: Tensor) -> Tensor:
         values = rows.values().double()
