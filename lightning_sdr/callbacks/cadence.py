@@ -27,7 +27,8 @@ class Cadence:
         self._every_n_steps = every_n_steps
         self._start_step = check_integer("start_step", start_step, 0)
         self._batch_index = 0
-        self.load_state_dict({})
+        self._steps: list[int] = []
+        self._batches_done: list[int] = []
 
     @property
     def steps(self) -> int:
@@ -70,5 +71,5 @@ class Cadence:
         return {"steps": list(self._steps), "batches_done": list(self._batches_done)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._steps: list[int] = list(state.get("steps", ()))
-        self._batches_done: list[int] = list(state.get("batches_done", ()))
+        self._steps = list(state.get("steps", ()))
+        self._batches_done = list(state.get("batches_done", ()))

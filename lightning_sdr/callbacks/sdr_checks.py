@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable, Sequence
 
+from lightning.fabric.utilities.warnings import PossibleUserWarning
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import rank_zero_warn
-from lightning.pytorch.utilities.warnings import PossibleUserWarning
 from torch import nn
 from torch.optim import LBFGS
 
@@ -75,7 +75,7 @@ def warn_of_zero_grad_hooks(trainer: Trainer) -> None:
 
 def _share_done(trainer: Trainer) -> float:
     epochs, steps = trainer.max_epochs or -1, trainer.max_steps
-    within = trainer.fit_loop.epoch_loop.batch_progress.current.processed
+    within = trainer.fit_loop.epoch_loop.batch_progress.current.completed
     epochs_done = trainer.current_epoch + within / trainer.num_training_batches
     return max(epochs_done / epochs, trainer.global_step / steps if steps > 0 else 0)
 

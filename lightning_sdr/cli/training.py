@@ -1,5 +1,6 @@
 """`fit`, `validate`, `test` and `predict`."""
 
+import logging
 import shlex
 import shutil
 import sys
@@ -15,7 +16,6 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.utilities.model_helpers import is_overridden
-from lightning.pytorch.utilities.rank_zero import rank_zero_module
 
 from lightning_sdr.cli.checkpoints import LastCheckpoint, WholeWindows, check_checkpoint
 from lightning_sdr.cli.run_folders import (
@@ -59,7 +59,7 @@ def main(command: str, argv: Sequence[str]) -> None:
 def _hide_advertising() -> None:
     """Hide two of Lightning's messages on which a user can do nothing."""
     warnings.filterwarnings("ignore", ".*LeafSpec.*", FutureWarning)
-    rank_zero_module.log.addFilter(_is_no_tip)
+    logging.getLogger("lightning.pytorch.utilities.rank_zero").addFilter(_is_no_tip)
 
 
 def _is_no_tip(record: LogRecord) -> bool:

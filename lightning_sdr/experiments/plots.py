@@ -5,9 +5,11 @@ import io
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import matplotlib as mpl
 import numpy as np
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, NullFormatter
@@ -19,7 +21,7 @@ Panel = Callable[[Axes], None]
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 _COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9", "#8c6d31", "#7b52ab")
 _BASELINE_COLOUR = "#444444"
-_STYLE = {
+_STYLE: dict[Any, object] = {
     "font.size": 9,
     "font.family": "sans-serif",
     "axes.titlesize": 10,
@@ -54,7 +56,7 @@ def image(panels: Sequence[Panel], height: float = 2.9) -> str | None:
     rows, columns = math.ceil(len(panels) / _PANELS_A_ROW), min(len(panels), _PANELS_A_ROW)
     with mpl.rc_context(_STYLE):
         figure = Figure((max(3.6 * columns, 5), height * rows + 0.3), layout="constrained")
-        legend = {}
+        legend: dict[str, Artist] = {}
         for index, panel in enumerate(panels):
             axes = figure.add_subplot(rows, columns, index + 1)
             panel(axes)
@@ -140,7 +142,7 @@ def titration(results: Json, arms: list[Json], colour: dict[str, str], axes: Axe
 def sigma(arm: Json, colour: str, axes: Axes) -> None:
     for when, histogram in arm["sigma"].items():
         edges = histogram["start"] + histogram["width"] * np.arange(len(histogram["shares"]) + 1)
-        look = {"fill": True, "alpha": 0.6} if when == "end" else {"linewidth": 1.2}
+        look: Json = {"fill": True, "alpha": 0.6} if when == "end" else {"linewidth": 1.2}
         axes.stairs(histogram["shares"], edges, color=colour, **look)
     title = f"σ in {arm['name']}: start (line), end (filled)"
     axes.set(title=_text(title), xlabel="log₁₀ σ", ylabel="share of weights")

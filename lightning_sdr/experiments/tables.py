@@ -3,7 +3,9 @@
 import csv
 import io
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from rich import box
 from rich.console import Console
@@ -90,7 +92,7 @@ def _titration_text(titration: Json) -> str:
 
 def cost_table(results: Json) -> Table:
     arms = [arm for arm in results["arms"] if "identical_to" not in arm]
-    columns = {
+    columns: dict[str, tuple[str, Callable[[Any], str]]] = {
         "name": ("Arm", str),
         "seconds_per_epoch": ("s/epoch", lambda seconds: f"{seconds:g}" if seconds else ""),
         "steps": ("Steps", "{:,}".format),
@@ -99,7 +101,7 @@ def cost_table(results: Json) -> Table:
         "chosen": ("Tuned to", settings_text),
     }
     shown = {key: column for key, column in columns.items() if key in arms[0]}
-    rows = [[text(arm[key]) for key, (_, text) in shown.items()] for arm in arms]  # type: ignore[operator]
+    rows = [[text(arm[key]) for key, (_, text) in shown.items()] for arm in arms]
     title = "Cost"
     if results["target"] is not None:
         title += (

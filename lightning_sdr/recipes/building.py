@@ -7,6 +7,7 @@ from functools import partial
 from pkgutil import resolve_name
 from typing import Any
 
+from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch import (
     Callback,
     LightningDataModule,
@@ -17,7 +18,6 @@ from lightning.pytorch import (
 from lightning.pytorch.cli import LightningCLI, instantiate_class
 from lightning.pytorch.core.mixins.hparams_mixin import _given_hyperparameters_context
 from lightning.pytorch.plugins.io import TorchCheckpointIO
-from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from lightning_sdr._checks import check_integer, check_number
 from lightning_sdr.recipes.checkpoints import AtomicCheckpointIO

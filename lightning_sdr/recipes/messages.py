@@ -51,7 +51,7 @@ def one_sentence(report: str, parser: ArgumentParser) -> str:
 
 def _arguments_of(class_path: str) -> list[str]:
     parser = ArgumentParser()
-    return parser.add_class_arguments(resolve_name(class_path), fail_untyped=False)
+    return list(parser.add_class_arguments(resolve_name(class_path), fail_untyped=False))
 
 
 def _type_in_words(annotation: str) -> str:

@@ -8,10 +8,9 @@ from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 
-from jsonargparse import ActionConfigFile
+from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.cli import LightningArgumentParser
-from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from omegaconf.errors import OmegaConfBaseException
 
 from lightning_sdr.callbacks.evolutional_dropout import EvolutionalDropoutCallback
@@ -33,7 +32,7 @@ def _parser() -> LightningArgumentParser:
         allow_abbrev=False,
     )
     parser.add_argument(
-        "-c", "--config", action=ActionConfigFile, help="A packaged config's name, or a YAML file."
+        "-c", "--config", action="config", help="A packaged config's name, or a YAML file."
     )
     parser.add_argument("--ckpt_path", type=str | None, help="A checkpoint to resume or evaluate.")
     parser.add_argument(

@@ -1,0 +1,15 @@
+# The dropout paper's CIFAR-100 convnet, on a fifth of the images at 16×16.
+compare:
+  name: convnet-cifar100
+  configs:
+    - convnet-cifar100
+    - image-folder
+    - data.root: data/cifar100
+      data.image_size: 16
+      data.train_size: 10000
+      data.val_fraction: 0.02
+      model.channels_last: true
+      trainer.max_epochs: 8
+      trainer.check_val_every_n_epoch: 2
+  seeds: 3
+  grid: {model.learning_rate: [0.001, 0.005]}
