@@ -23,7 +23,7 @@ class IvonMLP(LitMLP):
             optimizer.zero_grad()
             loss = super().training_step(batch, batch_idx)
             self.manual_backward(loss)
-        optimizer.step()
+        optimizer.step(closure=loss.detach)  # IVON sums what Lightning's closure returns.
         self.lr_schedulers().step()
         return loss
 

@@ -93,6 +93,7 @@ def test_a_run_with_no_validation_logger_or_checkpoint(capsys):
     "flags",
     ["--trainer.fast_dev_run true", "--trainer.barebones true --trainer.log_every_n_steps 0"],
 )
+@pytest.mark.filterwarnings("ignore:You are trying to `self.log")
 def test_lightnings_debugging_modes_save_no_checkpoint(flags, capsys):
     assert fit(f"{TINY} {flags}", capsys)["checkpoint"] == "none saved"
 
