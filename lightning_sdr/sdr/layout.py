@@ -34,8 +34,11 @@ def _fill_sigma(bank: Bank, rule: Rule, seed: int, epoch: int) -> None:
             sigma.copy_(levels[index])
         else:
             own_seed = derive_seed(seed, "sigma", slot.name)
-            first = rule.first_sigma(slot.parameter.shape, sigma.device, own_seed)
-            sigma.copy_(shards.shard_of(first, slot.parameter))
+            if sigma.is_contiguous() and not bank.kind.groups:
+                rule.fill_first_sigma(sigma, own_seed)
+            else:  # Through a whole copy, so that neither layout nor sharding changes the values.
+                first = rule.fill_first_sigma(sigma.new_empty(slot.parameter.shape), own_seed)
+                sigma.copy_(shards.shard_of(first, slot.parameter))
         slot.sigma = sigma
     bank.silence_padding()
 

@@ -73,12 +73,12 @@ class Rule:
         risen = (1 - math.cos(math.pi * epoch / self.ramp_epochs)) / 2
         return self.noise_ratio * (_RAMP_START + (1 - _RAMP_START) * risen)
 
-    def first_sigma(self, shape: torch.Size, device: torch.device, seed: int) -> Tensor:
-        sigma = torch.empty(shape, dtype=torch.float32, device=device)
+    def fill_first_sigma(self, sigma: Tensor, seed: int) -> Tensor:
+        """Fill a contiguous tensor of the whole parameter's shape."""
         if not isinstance(self.sigma_init, str):
             return sigma.fill_(self.sigma_init)
-        sigma.normal_(generator=torch.Generator(device).manual_seed(seed))
-        count = shape.numel()
+        sigma.normal_(generator=torch.Generator(sigma.device).manual_seed(seed))
+        shape, count = sigma.shape, sigma.numel()
         if self.sigma_init == "half_xavier":
             fans = count // shape[0] + count // shape[1] if len(shape) > 1 else 2 * count
             return sigma.abs_().mul_(math.sqrt(2 / fans) / 2)
