@@ -7,7 +7,7 @@ from typing import Any
 from lightning_sdr._checks import check_choice
 from lightning_sdr.experiments.changes import Change, grid_points, parse_changes
 from lightning_sdr.experiments.files import Json
-from lightning_sdr.experiments.resolver import METHODS, Resolver
+from lightning_sdr.experiments.resolver import Resolver
 from lightning_sdr.experiments.runs import Run
 from lightning_sdr.experiments.settings import Settings
 
@@ -35,12 +35,6 @@ def _written_arms(settings: Settings, resolver: Resolver) -> dict[str, object]:
         raise ValueError(f"arms must be a list of names or a mapping, got {written!r}.")
     known = settings.recipe_arms if isinstance(settings.recipe_arms, Mapping) else {}
     control = next(iter(known), CONTROL)
-    for method in METHODS:
-        if resolver.config[method] is not None:
-            raise ValueError(
-                f"The config switches {method} on, so the control would have it too; leave it "
-                "out of --config and name its overlay in --arms."
-            )
     arms = {control: known.get(control)}
     for name in names:
         arms[name] = known.get(name, [] if name == CONTROL else name.split("+"))
@@ -57,7 +51,8 @@ def _points(name: str, shared: object, own: object) -> list[dict[str, Any]]:
 def plan_arms(settings: Settings) -> tuple[Json, list[Arm], str]:
     """Return the config that the arms share, the arms, and the baseline's name."""
     resolver = Resolver(settings)
-    for key in grid_points("grid", settings.grid)[0]:
+    shared_points = grid_points("grid", settings.grid)
+    for key in shared_points[0]:
         if resolver.would_add_noise(key):
             raise ValueError(
                 f"A grid over {key} would add noise to the control too; give it as the grid of "
@@ -75,10 +70,20 @@ def plan_arms(settings: Settings) -> tuple[Json, list[Arm], str]:
         sizes = ", ".join(f"{name} {len(points)}" for name, (_, points) in planned.items())
         raise ValueError(f"Every arm must be tuned over equally many settings, got {sizes}.")
 
+    def run_at(changes: list[Change], point: dict[str, Any]) -> Run:
+        shared = next((one for one in shared_points if one.items() <= point.items()), {})
+        return resolver.run([*changes, *point.items()], list(shared.items()))
+
     arms = {
-        name: Arm(name, points, [resolver.run([*changes, *point.items()]) for point in points])
+        name: Arm(name, points, [run_at(changes, point) for point in points])
         for name, (changes, points) in planned.items()
     }
+    for run in arms[CONTROL].candidates if CONTROL in arms else []:
+        if method := resolver.noise_in(run):
+            raise ValueError(
+                f"The config switches {method} on, so the control would have it too; leave it "
+                "out of --config and name its overlay in --arms."
+            )
     for key in resolver.unused_flags:
         raise ValueError(f"--{key} would change nothing: no arm uses that method.")
     originals: dict[frozenset[str], str] = {}

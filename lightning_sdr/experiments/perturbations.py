@@ -7,7 +7,13 @@ from lightning_sdr._seeding import derive_seed
 
 
 def _weight_tensors(model: nn.Module) -> list[nn.Parameter]:
-    return [p for p in model.parameters() if p.ndim >= 2 and p.is_floating_point() and p.numel()]
+    tensors = [p for p in model.parameters() if p.ndim >= 2 and p.is_floating_point() and p.numel()]
+    if not tensors:
+        raise ValueError(
+            "bits and weight_noise change parameters of two or more dimensions, and "
+            f"{type(model).__name__} has none; leave both options out."
+        )
+    return tensors
 
 
 @torch.no_grad()

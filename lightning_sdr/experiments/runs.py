@@ -4,6 +4,7 @@ import ast
 import hashlib
 import inspect
 import json
+import marshal
 import pkgutil
 import sys
 from collections.abc import Iterator, Mapping
@@ -12,6 +13,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
+
+from lightning.pytorch.loggers.logger import DummyLogger
 
 from lightning_sdr.experiments.files import Json, read_json, write_json
 
@@ -28,6 +31,23 @@ TRAINER_OPTIONS: Json = {
     "devices": 1,
     "strategy": "auto",
 }
+
+
+class _SilentLogger(DummyLogger):
+    """Lets code that expects a logger run, and keeps nothing."""
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__()
+        self._folder = folder
+
+    @property
+    def save_dir(self) -> str:
+        return str(self._folder)
+
+
+def trainer_options(folder: Path, devices: int | list[int]) -> Json:
+    own = {"devices": devices, "default_root_dir": folder, "logger": _SilentLogger(folder)}
+    return TRAINER_OPTIONS | own
 
 
 def is_ours(section: Json | None) -> bool:
@@ -68,6 +88,9 @@ def users_code(config: Json) -> str:
                 # Comments, layout and a script's main block do not change what the classes do.
                 statements = map(ast.unparse, ast.parse(file.read_bytes()).body)
                 sources.add(digest([s for s in statements if not s.startswith("if __name__ ==")]))
+            elif not file.name:  # A notebook's class has no file, only compiled methods.
+                for method in filter(inspect.isfunction, [definition, *vars(definition).values()]):
+                    sources.add(digest(marshal.dumps(method.__code__, 2).hex()))
     return digest(sorted(sources)) if sources else ""
 
 

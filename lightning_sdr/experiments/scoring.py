@@ -1,13 +1,15 @@
 """Scoring a run's stored weights, as they are or perturbed. Each score is computed once."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import astuple, dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-from lightning.pytorch import Callback, LightningModule, Trainer, seed_everything
+from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities import CombinedLoader
+from lightning.pytorch.utilities.seed import isolate_rng
 from torch.nn.modules.batchnorm import _BatchNorm
 from typing_extensions import override
 
@@ -15,7 +17,7 @@ from lightning_sdr._seeding import derive_seed
 from lightning_sdr.experiments.files import Json, read_json, write_json
 from lightning_sdr.experiments.metrics import scalars
 from lightning_sdr.experiments.perturbations import add_noise, round_weights
-from lightning_sdr.experiments.runs import TRAINER_OPTIONS, Run, Store, digest
+from lightning_sdr.experiments.runs import Run, Store, digest, trainer_options
 from lightning_sdr.experiments.training import WEIGHTS_FILE
 from lightning_sdr.recipes import build
 
@@ -44,11 +46,19 @@ def stored_scores(run: Run, store: Store, probe: Probe) -> Json | None:
     return scores
 
 
+class _ReadyToTrainError(Exception):
+    pass
+
+
 class _Prepare(Callback):
     """Set the weights at the last moment, when even a model that builds itself late has them."""
 
     def __init__(self) -> None:
         self.action: Callable[[LightningModule], None] = lambda module: None
+
+    @override
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        raise _ReadyToTrainError
 
     @override
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -60,20 +70,30 @@ class _Prepare(Callback):
 
 
 class _Scorer:
-    def __init__(self, run: Run, devices: int | list[int]) -> None:
+    def __init__(self, run: Run, folder: Path, devices: int | list[int]) -> None:
         self._seed = run.seed
         self._prepare = _Prepare()
         trainer = run.config["trainer"] | {"callbacks": None}
         config = run.config | {"sdr": None, "evolutional_dropout": None, "trainer": trainer}
-        options = TRAINER_OPTIONS | {"devices": devices, "enable_checkpointing": False}
+        options = trainer_options(folder, devices) | {"enable_checkpointing": False}
         built = build(config, seed=run.seed, callbacks=[self._prepare], **options)
         self._trainer, self._model, self._data = built.trainer, built.model, built.data
+        # A user's setup may split at random, or fit a scaler. So go through the start of a fit
+        # again, and begin every stage from the generators' state that training began from.
+        with isolate_rng(), suppress(_ReadyToTrainError):
+            self._trainer.fit(self._model, datamodule=self._data)
+        self._training_loaders = self._trainer.train_dataloader
+        self._first_counts = {
+            layer: int(layer.num_batches_tracked)
+            for layer in self._model.modules()
+            if isinstance(layer, _BatchNorm) and layer.num_batches_tracked is not None
+        }
 
     def _evaluate(self, split: str, action: Callable[[LightningModule], None]) -> dict[str, float]:
         self._prepare.action = action
-        seed_everything(self._seed, verbose=False)
         loop = self._trainer.test if split == "test" else self._trainer.validate
-        loaders = loop(self._model, datamodule=self._data, verbose=False)
+        with isolate_rng():
+            loaders = loop(self._model, datamodule=self._data, verbose=False)
         return scalars({name: value for logged in loaders for name, value in logged.items()})
 
     def score(self, weights: dict[str, Any], probe: Probe) -> dict[str, float]:
@@ -98,8 +118,8 @@ class _Scorer:
 
         def start(module: LightningModule) -> None:
             module.load_state_dict(weights)
-            for layer in module.modules():
-                if isinstance(layer, _BatchNorm):
+            for layer, first_count in self._first_counts.items():
+                if layer.num_batches_tracked != first_count:  # Otherwise it was frozen.
                     momenta[layer], layer.momentum = layer.momentum, None
                     layer.reset_running_stats()
                     layer.train()
@@ -110,10 +130,7 @@ class _Scorer:
         usual_limit = getattr(self._trainer, limit)
 
         def training_batches() -> Iterator[Any]:
-            source.setup("fit")
-            loaders = source.train_dataloader()
-            if not isinstance(loaders, CombinedLoader):
-                loaders = CombinedLoader(loaders, "max_size_cycle")
+            loaders = CombinedLoader(self._training_loaders, "max_size_cycle")
             return (batch for batch, _, _ in loaders)
 
         setattr(source, loader, training_batches)
@@ -133,7 +150,7 @@ def score(run: Run, store: Store, probes: Sequence[Probe], devices: int | list[i
     if not (missing := [probe for probe in probes if not probe.path(run, store).exists()]):
         return
     stored = torch.load(store.folder(run) / WEIGHTS_FILE, weights_only=True)
-    scorer, refreshed = _Scorer(run, devices), None
+    scorer, refreshed = _Scorer(run, store.folder(run), devices), None
     for probe in missing:
         scores, weights = None, stored.get(probe.weights)
         if weights is not None:

@@ -10,6 +10,7 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.utilities.model_helpers import is_overridden
+from torch.nn.parameter import is_lazy
 from typing_extensions import override
 
 from lightning_sdr._seeding import derive_seed
@@ -17,13 +18,14 @@ from lightning_sdr.experiments.dropout_switch import DropoutOff
 from lightning_sdr.experiments.files import Json
 from lightning_sdr.experiments.metrics import merit, require
 from lightning_sdr.experiments.recording import Recorder, validation_scores
-from lightning_sdr.experiments.runs import TRAINER_OPTIONS, Run, Store, is_ours
+from lightning_sdr.experiments.runs import Run, Store, is_ours, trainer_options
 from lightning_sdr.recipes import build
 from lightning_sdr.recipes.checkpoints import replacing
 
 ALWAYS_MONITORED = (("loss", "min"), ("accuracy", "max"))
 WEIGHTS_FILE = "weights.pt"
 SECONDS_BETWEEN_CHECKPOINTS = 20.0
+_LARGEST_WEIGHT = 1e19  # The product of two larger ones overflows float32.
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,11 @@ def _weights(module: LightningModule) -> dict[str, Any]:
     }
 
 
+def _has_finite_weights(module: LightningModule) -> bool:
+    weights = (weight for weight in module.parameters() if not is_lazy(weight))
+    return all(weight.abs().lt(_LARGEST_WEIGHT).all() for weight in weights)
+
+
 class _DivergedError(Exception):
     pass
 
@@ -54,6 +61,16 @@ class _Watch(Callback):
         self._needs = needs
         self._monitors = [*ALWAYS_MONITORED, (needs.metric, needs.mode)]
         self.best: dict[str, Json] = {}
+        self._loss = torch.zeros(())
+
+    def sees_divergence(self, module: LightningModule) -> bool:
+        return not (self._loss.isfinite().all() and _has_finite_weights(module))
+
+    @override
+    def on_before_backward(
+        self, trainer: Trainer, pl_module: LightningModule, loss: torch.Tensor
+    ) -> None:
+        self._loss = loss.detach()
 
     @override
     def state_dict(self) -> dict[str, Any]:
@@ -78,7 +95,7 @@ class _Watch(Callback):
 
     @override
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if not all(parameter.isfinite().all() for parameter in pl_module.parameters()):
+        if not _has_finite_weights(pl_module):
             raise _DivergedError
 
     @override
@@ -157,8 +174,9 @@ def train(
         callbacks.append(DropoutOff())
     if not is_ours(run.config["data"]):
         callbacks.append(_SameBatches(run.seed))
-    options = TRAINER_OPTIONS | {"devices": devices, "default_root_dir": folder}
-    built = build(run.config, seed=run.seed, callbacks=callbacks, **options)
+    built = build(
+        run.config, seed=run.seed, callbacks=callbacks, **trainer_options(folder, devices)
+    )
     if needs.test and not _can_test(built.model, built.data):
         raise ValueError(
             "The model has no test_step or the data no test_dataloader; add them, or compare "
@@ -168,7 +186,10 @@ def train(
     try:
         resume = checkpoint if checkpoint.exists() else None
         built.trainer.fit(built.model, datamodule=built.data, ckpt_path=resume, weights_only=True)
-    except _DivergedError:
+    except Exception:
+        # A model may trip over its own NaN before the watch next looks.
+        if not watch.sees_divergence(built.model):
+            raise
         diverged = True
     weights = {name: best["weights"] for name, best in watch.best.items()}
     with replacing(folder / WEIGHTS_FILE) as stream:

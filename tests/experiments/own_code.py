@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from lightning.pytorch import LightningDataModule, LightningModule
 from torch import nn
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, random_split
 
 # What the modules did, in order: (event, module, detail).
 EVENTS = []
@@ -52,6 +52,31 @@ class Untestable(Regressor):
     test_step = None
 
 
+class TwoRates(Regressor):
+    def __init__(self, rate: float = 0.5):
+        super().__init__(rate)
+        self.norm = nn.Dropout(0.1)
+
+
+class FrozenNorm(Regressor):
+    def __init__(self):
+        super().__init__(batch_norm=True)
+        self.norm.running_var.fill_(9.0)
+        self.norm.eval().num_batches_tracked.fill_(7)
+
+
+class Likelihood(Regressor):
+    """Raises as soon as its output is NaN."""
+
+    def training_step(self, batch, batch_idx):
+        return -torch.distributions.Normal(self(batch[0]), 1.0).log_prob(batch[1]).mean()
+
+
+class Logging(Regressor):
+    def on_train_start(self):
+        self.logger.log_hyperparams({"folder": Path(self.trainer.log_dir).name})
+
+
 class Points(Dataset):
     def __init__(self, seed, size, jitter=0.0):
         self.inputs = torch.randn(size, 4, generator=torch.Generator().manual_seed(seed))
@@ -80,3 +105,25 @@ class Sums(LightningDataModule):
     def test_dataloader(self):
         EVENTS.append(("test", self, None))
         return DataLoader(Points(2, 32), batch_size=32)
+
+
+class SplitAtRandom(LightningDataModule):
+    """Splits with the global generator, in the fit's setup alone or in every stage's."""
+
+    def __init__(self, every_stage: bool = False):
+        super().__init__()
+        self.every_stage = every_stage
+
+    def setup(self, stage):
+        if stage == "fit" or self.every_stage:
+            self.parts = random_split(Points(0, 64), [32, 16, 16])
+            EVENTS.append(("split", self, [part.indices for part in self.parts]))
+
+    def train_dataloader(self):
+        return DataLoader(self.parts[0], batch_size=16)
+
+    def val_dataloader(self):
+        return DataLoader(self.parts[1], batch_size=16)
+
+    def test_dataloader(self):
+        return DataLoader(self.parts[2], batch_size=16)

@@ -5,9 +5,12 @@ from pathlib import Path
 
 import pytest
 
+from lightning_sdr.data import DigitsDataModule
 from lightning_sdr.experiments.arms import plan_arms
 from lightning_sdr.experiments.metrics import bare_name, known_mode
 from lightning_sdr.experiments.settings import gather
+from lightning_sdr.models import LitMLP
+from tests.experiments import own_code
 from tests.experiments.conftest import TASK
 
 
@@ -61,6 +64,24 @@ def test_a_users_dropout_stays_on_in_an_arm_that_sets_its_rate():
     assert [run.dropout_off for (run,) in arms.values()] == [True, False]
 
 
+def test_a_rate_that_another_layer_already_has_is_still_the_arms_own():
+    task = TASK | {"model": own_code.TwoRates}
+    arms = plan(task, metric="mse", arms={"none": [], "light": {"model.rate": 0.1}})
+    assert [run.dropout_off for (run,) in arms.values()] == [True, False]
+
+
+def test_a_shared_grid_over_a_users_rate_leaves_the_control_without_dropout():
+    arms = plan(TASK, metric="mse", arms=["dropout", "sdr"], grid={"model.rate": [0.1, 0.3]})
+    off = {name: [run.dropout_off for run in runs] for name, runs in arms.items()}
+    assert off == {"none": [True, True], "dropout": [False, False], "sdr": [True, True]}
+
+
+def test_our_model_without_a_recipe_is_taken_as_written():
+    task = {"model": LitMLP, "data": DigitsDataModule, "model.dropout": 0.5}
+    off = {name: run.dropout_off for name, (run,) in plan(task).items()}
+    assert off == {"none": True, "dropout": False, "evolutional-dropout": False, "sdr": True}
+
+
 @pytest.mark.parametrize(
     ("config", "options", "message"),
     [
@@ -83,6 +104,9 @@ def test_a_users_dropout_stays_on_in_an_arm_that_sets_its_rate():
             "equally many settings, got none 1, sdr 2",
         ),
         (["quickstart", "sdr"], {}, "the control would have it too"),
+        (["quickstart", "dropout"], {}, "switches model.dropout on, so the control"),
+        (["quickstart", "sdr", "{compare: {arms: {none: []}}}"], {}, "switches sdr on"),
+        (["quickstart", {"seed_everything": 3}], {}, "give seeds"),
         (["quickstart", {"sdr.beta": 0.1}], {"arms": ["dropout"]}, "no arm uses that method"),
         (["quickstart", "{compare: {seed: 3}}"], {}, "no option 'seed'; the nearest is 'seeds'"),
         (["quickstart", {"ckpt_path": "last.ckpt"}], {}, "takes no ckpt_path"),

@@ -25,7 +25,7 @@ def test_only_what_is_new_is_trained(regress, events):
     regress()
     regress(seeds=2)
     assert len(events("fit")) == 2
-    regress({"trainer.enable_progress_bar": True, "seed_everything": 7}, seeds=2, arms=["dropout"])
+    regress("{seed_everything: 7, trainer: {enable_progress_bar: true}}", seeds=2, arms=["dropout"])
     assert len(events("fit")) == 4
 
 
