@@ -29,7 +29,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     except Exception as error:
         if not is_bad_input(error):
             raise
-        print(f"error: {error}", file=sys.stderr)
+        print("error:", *str(error).splitlines(), file=sys.stderr)
         raise SystemExit(2) from None
 
 

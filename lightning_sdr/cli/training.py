@@ -91,6 +91,11 @@ def _fit(config: Config, name: str, ckpt_path: str | None) -> None:
         metrics |= {key: value.item() for key, value in trainer.callback_metrics.items()}
     if trainer.is_global_zero:
         rows = {"config": folder / CONFIG_FILE, "checkpoint": _checkpoint(trainer) or "none saved"}
+        saver = trainer.checkpoint_callback
+        if isinstance(saver, ModelCheckpoint) and saver.monitor and not saver.last_model_path:
+            rows["note"] = (
+                f"that is the best by {saver.monitor}; the metrics are the final weights'"
+            )
         _print_rows(metrics, rows | {"curves": f"lightning-sdr plot {shlex.quote(str(folder))}"})
 
 

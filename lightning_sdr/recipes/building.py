@@ -71,6 +71,8 @@ def build(
     methods = [method(**vars(made[key])) for key, method in METHODS.items() if key in settings]
     options = vars(made["trainer"]) | trainer_options
     check_integer("trainer.accumulate_grad_batches", options["accumulate_grad_batches"], 1)
+    if options["check_val_every_n_epoch"] is not None:
+        check_integer("trainer.check_val_every_n_epoch", options["check_val_every_n_epoch"], 1)
     configured = options.pop("callbacks") or []
     configured = configured if isinstance(configured, list) else [configured]
     try:
@@ -96,6 +98,9 @@ def _instantiate(spec: Config, cls: type, *args: Any, **kwargs: Any) -> Any:
 
 
 def _configure_optimizers(model: LightningModule, optimizer: Any, scheduler: Any) -> Any:
-    made = instantiate_class(model.parameters(), optimizer)
+    try:
+        made = instantiate_class(model.parameters(), optimizer)
+    except ValueError as error:
+        raise ConfigError(f"optimizer: {error}.") from None
     schedule = instantiate_class(made, scheduler) if scheduler else None
     return LightningCLI.configure_optimizers(model, made, schedule)

@@ -1,5 +1,6 @@
 """Errors in what a user asked for, as opposed to bugs."""
 
+import sys
 from collections.abc import Collection, Iterator
 from difflib import get_close_matches
 from traceback import walk_tb
@@ -26,12 +27,24 @@ def causes(error: BaseException | None) -> Iterator[BaseException]:
         error = error.__cause__ or error.__context__
 
 
+def _packages(error: BaseException) -> list[str]:
+    modules = [frame.f_globals.get("__name__") for frame, _ in walk_tb(error.__traceback__)]
+    return [str(module).partition(".")[0] for module in modules]
+
+
 def raising_package(error: BaseException) -> str:
     """Return the top-level package whose `raise` statement this was."""
-    modules = [frame.f_globals.get("__name__") for frame, _ in walk_tb(error.__traceback__)]
-    return str(modules[-1]).partition(".")[0] if modules else ""
+    return next(reversed(_packages(error)), "")
 
 
 def is_bad_input(error: BaseException) -> bool:
-    """Tell our own checks' refusals from bugs, which deserve their traceback."""
-    return isinstance(error, ValueError | OSError) and raising_package(error) == "lightning_sdr"
+    """Tell a refusal, ours or the Trainer's, from a bug, which deserves its traceback."""
+    callers = [name for name in _packages(error) if name not in sys.stdlib_module_names]
+    if isinstance(error, OSError):
+        return callers[-1:] == ["lightning_sdr"]
+    if raising_package(error) == "lightning_sdr":
+        return isinstance(error, ValueError)
+    refusal = isinstance(error, ValueError) or type(error).__name__ == "MisconfigurationException"
+    refusal |= str(error).startswith("Early stopping conditioned on metric")
+    no_users_code = set(callers) <= {"lightning_sdr", "lightning", "torch", "joblib"}
+    return refusal and no_users_code and raising_package(error) == "lightning"
