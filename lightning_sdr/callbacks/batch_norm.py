@@ -12,6 +12,7 @@ from torch.distributed.fsdp import FSDPModule
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from lightning_sdr._seeding import seeded_global_generator
+from lightning_sdr.callbacks.base import is_a
 
 _BATCHES = 50
 
@@ -67,6 +68,8 @@ def refresh_batch_norm(trainer: Trainer, module: LightningModule, seed: int) -> 
             raise NotImplementedError("manual optimisation may step inside training_step")
         if any(isinstance(child, FSDPModule) for child in module.modules()):
             raise NotImplementedError("FSDP2 cannot leave a forward pass early")
+        if any(is_a(callback, "WeightAveraging") for callback in trainer.callbacks):  # type: ignore[attr-defined]
+            raise NotImplementedError("weight averaging replaces them with its own")
         for layer in layers:
             layer.reset_running_stats()
             layer.momentum = None

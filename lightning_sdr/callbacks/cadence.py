@@ -39,6 +39,10 @@ class Cadence:
     def started(self) -> bool:
         return self.steps >= self._start_step
 
+    @property
+    def starts_late_and_now(self) -> bool:
+        return 0 < self._start_step == self.steps
+
     def begin_run(self, trainer: Trainer) -> None:
         if self._every_n_steps is None and trainer.num_training_batches == float("inf"):
             raise ValueError(

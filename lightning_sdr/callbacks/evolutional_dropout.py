@@ -4,14 +4,15 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
 
+import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from torch import Tensor
 from typing_extensions import override
 
 from lightning_sdr._names import plain_name
-from lightning_sdr._seeding import derive_seed, run_seed, seeded_global_generator
-from lightning_sdr.callbacks.base import PortableCallback
+from lightning_sdr._seeding import derive_seed, seeded_global_generator
+from lightning_sdr.callbacks.base import PortableCallback, is_a
 from lightning_sdr.dropout.layers import EvolutionalDropout
 from lightning_sdr.dropout.surgery import Injection, Surgery, some_names
 
@@ -21,7 +22,7 @@ STATE_VERSION = 1
 class EvolutionalDropoutCallback(PortableCallback):
     """Replace a model's dropout with evolutional dropout while it is fitted.
 
-    Each training batch runs with the global generator seeded from the run's seed, the rank, the
+    Each training batch runs with the global generator seeded from the fit's seed, the rank, the
     epoch and the batch, so masks differ between ranks and continue exactly after a resume.
 
     Args:
@@ -93,7 +94,8 @@ class EvolutionalDropoutCallback(PortableCallback):
     @override
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._seed is None:  # Otherwise a checkpoint has set it.
-            self._seed = trainer.strategy.broadcast(run_seed())
+            # Drawn, so that a later fit does not repeat what this one's steps drew.
+            self._seed = trainer.strategy.broadcast(int(torch.randint(2**62, ())))
 
     @override
     def on_train_batch_start(
@@ -152,9 +154,9 @@ class EvolutionalDropoutCallback(PortableCallback):
 
 
 def _histogram_writers(trainer: Trainer) -> list[Any]:
-    # By name, as each spelling of Lightning has its own class, and `experiment` may start a run.
+    # Only these are asked for their `experiment`, which in another logger may start a run.
     return [
         logger.experiment  # type: ignore[attr-defined]
         for logger in trainer.loggers
-        if any(base.__name__ == "TensorBoardLogger" for base in type(logger).__mro__)
+        if is_a(logger, "TensorBoardLogger")
     ]

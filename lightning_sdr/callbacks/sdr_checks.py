@@ -8,6 +8,7 @@ from lightning.pytorch.utilities import rank_zero_warn
 from torch import nn
 from torch.optim import LBFGS
 
+from lightning_sdr.callbacks.base import is_a
 from lightning_sdr.sdr.bank import Bank
 from lightning_sdr.sdr.selection import Slot
 
@@ -25,17 +26,12 @@ _NEGLIGIBLE_RATIO = 1e-3
 _SWAMPING_RATIO = 1.5
 
 
-def _is_a(instance: object, class_name: str) -> bool:
-    # By name, as `lightning.pytorch` and `pytorch_lightning` each have their own classes.
-    return any(cls.__name__ == class_name for cls in type(instance).__mro__)
-
-
 def check_strategy(strategy: object) -> None:
     for name, reason in _REFUSED_STRATEGIES.items():
-        if _is_a(strategy, name):
+        if is_a(strategy, name):
             raise ValueError(f"SDR cannot train under {name}, as {reason}; {_WHAT_WORKS}.")
     mesh = getattr(strategy, "device_mesh", None)
-    if _is_a(strategy, "ModelParallelStrategy") and mesh and mesh["tensor_parallel"].size() > 1:
+    if is_a(strategy, "ModelParallelStrategy") and mesh and mesh["tensor_parallel"].size() > 1:
         raise ValueError(
             "SDR cannot train under tensor parallelism, as copies of a weight would get "
             f"different noise and drift apart; {_WHAT_WORKS}."
@@ -84,7 +80,7 @@ class Watch:
     """Warns, once each, of trouble that shows only while a fit runs."""
 
     def __init__(self, trainer: Trainer, model: nn.Module) -> None:
-        wrapped = _is_a(trainer.strategy, "DDPStrategy") and trainer.world_size > 1
+        wrapped = is_a(trainer.strategy, "DDPStrategy") and trainer.world_size > 1
         self._unreduced = {id(p) for p in model.parameters() if wrapped and not p.requires_grad}
         self._banks: Sequence[Bank] | None = None
         self._without_gradient: list[Slot] = []

@@ -194,6 +194,8 @@ class StochasticDeltaRule(PortableCallback):
         self._noisy_batch = self._cadence.started and not measuring
         self._stale_batch_norm = self._noisy_batch and self._rule.noise_ratio is not None
         if self._noisy_batch and self._watch:
+            if self._cadence.starts_late_and_now:
+                noise.follow_means()  # An earlier save may have fixed σ at older weights.
             # These counters also repeat a batch's draw when a save fell inside that batch.
             noise.draw(trainer.current_epoch, batch_idx, self._cadence.steps)
             self._watch.after_draw(noise.banks)

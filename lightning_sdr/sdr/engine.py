@@ -158,6 +158,14 @@ class Engine:
                     zeta.to(bank.kind.device, torch.float32),
                 )
 
+    def follow_means(self) -> None:
+        """Set lasting noise to its level at the present weights."""
+        self.refresh()
+        with torch.no_grad():
+            for bank in self.banks:
+                if bank.kind.sustained:
+                    bank.follow_means(self.rule.ratio_at(self.epoch))
+
     def sigma(self) -> dict[str, Tensor]:
         return {
             slot.name: shards.sharded_like(slot.sigma, slot.parameter)

@@ -87,6 +87,13 @@ def test_masks_follow_the_seed_and_never_repeat():
     assert len({str(mask) for mask in first + other}) == 16
 
 
+def test_a_later_fit_draws_new_masks():
+    model = Model()
+    for _ in range(2):
+        quiet_trainer(EvolutionalDropoutCallback(), max_epochs=1).fit(model)
+    assert len({str(mask) for mask in model.masks}) == 8
+
+
 @pytest.mark.filterwarnings("ignore:You're resuming from a checkpoint that ended before the epoch")
 @pytest.mark.filterwarnings("ignore:Be aware that.*ModelCheckpoint")
 @pytest.mark.parametrize("step", [3, 4, 6])
@@ -124,7 +131,9 @@ def test_generator_and_model_are_put_back_however_a_batch_ends(ending):
             assert torch.get_rng_state().equal(expected)
 
     model = Ending()
-    expected = torch.manual_seed(5).get_state()
+    generator = torch.Generator().manual_seed(5)
+    torch.randint(2**62, (), generator=generator)  # The one number that a fit draws.
+    expected = generator.get_state()
     if ending in ("error", "interrupt"):
         with pytest.raises(SystemExit if ending == "interrupt" else ZeroDivisionError):
             fit(model, seed=5)

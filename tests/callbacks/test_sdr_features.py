@@ -7,7 +7,12 @@ from functools import partial
 import pytest
 import pytorch_lightning
 import torch
-from lightning.pytorch.callbacks import BackboneFinetuning, EarlyStopping, ModelPruning
+from lightning.pytorch.callbacks import (
+    BackboneFinetuning,
+    EarlyStopping,
+    EMAWeightAveraging,
+    ModelPruning,
+)
 from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -200,6 +205,19 @@ def test_a_frozen_batch_norm_keeps_its_statistics():
     module.net[1].eval().num_batches_tracked.fill_(5)
     fit(module, StochasticDeltaRule(noise_ratio=1.0))
     assert module.net[1].running_var.eq(1).all()
+
+
+def test_an_average_that_would_overwrite_the_statistics_is_warned_of():
+    with pytest.warns(UserWarning, match=r"weight averaging.*update_bn"):
+        fit(batch_norm_probe(), StochasticDeltaRule(noise_ratio=1.0), EMAWeightAveraging())
+
+
+def test_late_lasting_noise_does_not_depend_on_earlier_saves():
+    plain, saved = Probe(), Probe()
+    save = on("on_train_epoch_end", lambda trainer, _: trainer.save_checkpoint("early.ckpt"))
+    for module, callbacks in ((plain, []), (saved, [save])):
+        fit(module, StochasticDeltaRule(noise_ratio=0.3, start_step=8, seed=0), *callbacks)
+    torch.testing.assert_close(plain.state_dict(), saved.state_dict(), rtol=0, atol=0)
 
 
 def test_a_failed_batch_norm_pass_warns_and_changes_nothing():
