@@ -9,9 +9,9 @@ model:
   init_args:
     num_bits: ${data.init_args.num_bits}
     hidden_units: 4
-    learning_rate: 1.0
-    momentum: 0.9
-    init_scale: 1.0
+    learning_rate: 1.1
+    momentum: 0.87
+    init_scale: 0.89
 data:
   class_path: lightning_sdr.data.ParityDataModule
   init_args:
@@ -19,7 +19,7 @@ data:
     steps_per_epoch: 100
 overlays:
   sdr:
-    sdr: {every_n_steps: 1, anneal: constant, early_layer_factor: 1.0, beta: 0.1, zeta: 0.99, sigma_init: 0.5}
+    sdr: {every_n_steps: 1, anneal: constant, early_layer_factor: 1.0, beta: 0.04, zeta: 0.983, sigma_init: 0.16}
 compare:
   arms:
     none: []
