@@ -81,7 +81,9 @@ def test_the_recipe_holds_the_tuned_values(arm, overlay):
     assert results["format_version"] == 1
     config = resolve(["--config", "parity", *overlay])
     settings = config["model"]["init_args"] | (config["sdr"] or {})
-    assert results["arms"][arm]["values"].items() <= settings.items()
+    # An overlay leaves the optimiser alone, so that stays the control's.
+    tuned = results["arms"][arm]["values"] | results["arms"]["none"]["values"]
+    assert tuned.items() <= settings.items()
     steps = config["trainer"]["max_epochs"] * config["data"]["init_args"]["steps_per_epoch"]
     task = {"bits": settings["num_bits"], "hidden": settings["hidden_units"], "steps": steps}
     assert task.items() <= results["task"].items()
