@@ -31,7 +31,7 @@ def _peak_bytes(work: Callable[[], None], device: torch.device) -> int:
     return max(accumulate(e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())))
 
 
-def run(device: torch.device, depth: int = 100, rounds: int = 5) -> Iterator[Row]:
+def run(device: torch.device, depth: int = 100, rounds: int = 11) -> Iterator[Row]:
     images = torch.randn(64 if device.type == "cuda" else 4, 3, 32, 32, device=device)
     works = {
         name: partial(_step, LitDenseNet(depth, memory_efficient=efficient).to(device), images)

@@ -4,7 +4,6 @@ The rows are random, with news20.binary's 455 non-zeros each: the most of the pa
 Their columns are spread evenly, which is the worst case for the cache. It always runs on the CPU.
 """
 
-import os
 import statistics
 import subprocess
 import sys
@@ -23,6 +22,13 @@ from lightning_sdr.models import LitLogisticRegression
 NARROW, WIDE = 20_000, 1_355_191
 NON_ZEROS = 455
 TIMED_ROWS, NEWS20_ROWS = 4_000, 19_996
+_PRINT_PEAK_OF_COMMAND = """
+import resource, subprocess, sys
+done = subprocess.run(sys.argv[1:], capture_output=True, text=True)
+if done.returncode:
+    sys.exit(done.stderr)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
 DROPOUTS = {
     "no": {},
     **{
@@ -66,19 +72,14 @@ def peak_gigabytes(file: str, folder: str) -> float:
     command = [sys.executable, "-m", "lightning_sdr", "fit", "--config", "logistic-libsvm"]
     command += ["--config", "data-dependent-dropout", "--data.train_file", file]
     command += ["--trainer.max_epochs", "1"]
-    with tempfile.TemporaryFile("w+") as log:
-        process = subprocess.Popen(command, cwd=folder, stdout=log, stderr=log)
-        _, status, usage = os.wait4(process.pid, 0)
-        process.returncode = os.waitstatus_to_exitcode(status)
-        if process.returncode:
-            log.seek(0)
-            raise RuntimeError(log.read())
-    return usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
+    # A child's peak counts from its parent's, so a small process stands between them.
+    measure = [sys.executable, "-c", _PRINT_PEAK_OF_COMMAND, *command]
+    peak = subprocess.run(measure, cwd=folder, check=True, stdout=subprocess.PIPE).stdout
+    return int(peak) * (1 if sys.platform == "darwin" else 1024) / 1e9
 
 
 def run(device: torch.device) -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as folder:
-        # First, because a child's peak counts from what its parent held at the fork.
         peak = peak_gigabytes(write_rows(Path(folder, "full"), NEWS20_ROWS, WIDE), folder)
         yield Row("Logistic regression, news20.binary's shape: memory", f"{peak:.2f} GB", "< 2 GB")
 

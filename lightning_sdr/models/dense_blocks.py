@@ -14,6 +14,8 @@ from lightning_sdr._checks import check_integer, check_number
 
 _BLOCKS = 3
 _BOTTLENECK_WIDTH = 4
+# Backward adds a gradient to every piece. Joining them now and then trades memory for time.
+_MOST_PIECES = 5
 
 
 def _conv(in_channels: int, out_channels: int, size: int) -> nn.Conv2d:
@@ -83,6 +85,8 @@ class DenseBlock(nn.Module):
         if self.memory_efficient and torch.is_grad_enabled():
             pieces = [features]
             for layer in self.layers:
+                if len(pieces) > _MOST_PIECES:
+                    pieces = [torch.cat(pieces, dim=1)]
                 pieces = [*pieces, layer(pieces)]
             return torch.cat(pieces, dim=1)
         for layer in self.layers:
