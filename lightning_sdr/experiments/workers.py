@@ -1,5 +1,6 @@
 """Running a comparison's tasks, in this process or in several, with progress."""
 
+import gc
 import logging
 import tempfile
 import time
@@ -78,6 +79,7 @@ class _Worker:
             if not self.store.finished(run):
                 train(run, self.store, self.needs, devices, advance)
             score(run, self.store, task.probes, devices)
+        gc.collect()  # A Trainer and its model refer to each other, so finished runs would pile up.
         return task
 
     def perform_elsewhere(self, task: Task, slots: Path, jobs: int, cwd: Path) -> Task:

@@ -1,4 +1,5 @@
 # The dropout paper's BatchNorm comparison, on a fifth of CIFAR-10 for 8 epochs.
+# As in the paper, every arm has the same learning rate.
 compare:
   name: bn-comparison
   configs:
@@ -10,4 +11,3 @@ compare:
       model.channels_last: true
       trainer.max_epochs: 8
   seeds: 3
-  grid: {model.learning_rate: [0.001, 0.005]}
