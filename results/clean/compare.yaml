@@ -17,7 +17,7 @@ compare:
       trainer.max_epochs: 80
       trainer.check_val_every_n_epoch: 20
       trainer.log_every_n_steps: 50
-  seeds: 5
+  seeds: 4
   arms:
     none:
       - grid: {model.weight_decay: [0.001, 0.003]}

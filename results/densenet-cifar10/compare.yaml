@@ -1,4 +1,5 @@
 # The SDR paper's CIFAR-10 comparison, cut down to a CPU, with the control that it lacks.
+# As in the paper, every arm has the same learning rate.
 compare:
   name: densenet-cifar10
   configs:
@@ -18,5 +19,4 @@ compare:
     dropout: [dropout]
     sdr: [sdr]
     sdr-reference: [sdr-reference]
-  grid: {model.learning_rate: [0.1, 0.25]}
   titrate: [6]
