@@ -41,7 +41,8 @@ def _replay(trainer: Trainer, module: LightningModule, layers: list[_BatchNorm])
     handles = [layer.register_forward_hook(tick) for layer in layers]
     try:
         batches = CombinedLoader(trainer.train_dataloader, "max_size_cycle")
-        for index, (batch, _, _) in enumerate(islice(batches, _BATCHES)):
+        count = int(min(_BATCHES, trainer.num_training_batches))
+        for index, (batch, _, _) in enumerate(islice(batches, count)):
             batch = module._on_before_batch_transfer(trainer.precision_plugin.convert_input(batch))
             batch = trainer.strategy.batch_to_device(batch)
             waiting.update(map(id, layers))

@@ -1,4 +1,4 @@
-# The dropout paper's CIFAR-100 convnet, on a fifth of the images at 16×16.
+# The dropout paper's CIFAR-100 convnet, on 8,000 images at 16×16.
 compare:
   name: convnet-cifar100
   configs:
@@ -6,10 +6,10 @@ compare:
     - image-folder
     - data.root: data/cifar100
       data.image_size: 16
-      data.train_size: 10000
+      data.train_size: 8000
       data.val_fraction: 0.02
+      model.learning_rate: 0.005
       model.channels_last: true
       trainer.max_epochs: 8
       trainer.check_val_every_n_epoch: 2
   seeds: 3
-  grid: {model.learning_rate: [0.001, 0.005]}

@@ -7,7 +7,7 @@ compare:
     - image-folder
     - data.root: data/cifar10
       data.image_size: 16
-      data.train_size: 5000
+      data.train_size: 3000
       data.val_fraction: 0.04
       model.depth: 10
       model.channels_last: true

@@ -11,7 +11,7 @@ from lightning.pytorch.tuner import Tuner
 from torch import nn
 
 from lightning_sdr import EvolutionalDropoutCallback, StochasticDeltaRule
-from tests.callbacks.sdr_support import BATCHES, Probe, fit, loader, on, sgd
+from tests.callbacks.sdr_support import BATCHES, Probe, fit, loader, on
 from tests.callbacks.test_sdr_manual import Manual
 from tests.callbacks.test_sdr_rule import fp16
 from tests.helpers import quiet_trainer
@@ -60,7 +60,8 @@ def test_any_options_and_any_interruption_resume_exactly_and_save_no_noise(seed)
         **rng.choice([{}, {"every_n_steps": 1}, {"every_n_steps": 4}, {"updates_per_epoch": 3}]),
         **rng.choice([{}, {"noise_ratio": 0.2}, {"noise_ratio": 0.2, "ramp_epochs": 2}]),
     }
-    optimizer = rng.choice([sgd, partial(torch.optim.Adam, lr=0.01)])
+    gentle_sgd = partial(torch.optim.SGD, lr=0.01, momentum=0.9, nesterov=True, weight_decay=0.01)
+    optimizer = rng.choice([gentle_sgd, partial(torch.optim.Adam, lr=0.01)])
     with_dropout = rng.random() < 0.5
     hook = rng.choice(["on_before_backward", "on_train_batch_end", "on_train_epoch_end"])
     # Accumulated gradients are not saved, so a run can be cut only between windows.
