@@ -6,7 +6,7 @@ from typing import Literal, get_args
 
 from torch import nn
 
-from lightning_sdr._checks import check_choice
+from lightning_sdr._checks import check_choice, check_number
 from lightning_sdr.models.arguments import check_network_arguments
 from lightning_sdr.models.classifier import ImageClassifier
 from lightning_sdr.models.layers import CrossChannelNorm, LocallyConnected2d, with_gaussian_weights
@@ -22,12 +22,12 @@ def _pool() -> nn.Module:
     return nn.MaxPool2d(3, 2, ceil_mode=True)
 
 
-def _mnist_trunk(in_channels: int, image_size: int) -> tuple[_Layers, int]:
+def _mnist_trunk(in_channels: int, image_size: int, std: float) -> tuple[_Layers, int]:
     layers: _Layers = OrderedDict(
-        conv1=with_gaussian_weights(nn.Conv2d(in_channels, 32, 4)),
+        conv1=with_gaussian_weights(nn.Conv2d(in_channels, 32, 4), std),
         pool1=_pool(),
         relu1=nn.ReLU(),
-        conv2=with_gaussian_weights(nn.Conv2d(32, 64, 5)),
+        conv2=with_gaussian_weights(nn.Conv2d(32, 64, 5), std),
         pool2=_pool(),
         relu2=nn.ReLU(),
     )
@@ -35,38 +35,43 @@ def _mnist_trunk(in_channels: int, image_size: int) -> tuple[_Layers, int]:
     return layers, 64 * side**2
 
 
-def _local_trunk(in_channels: int, image_size: int) -> tuple[_Layers, int]:
+def _local_trunk(in_channels: int, image_size: int, std: float) -> tuple[_Layers, int]:
     side = image_size // 4
     layers: _Layers = OrderedDict(
-        conv1=with_gaussian_weights(nn.Conv2d(in_channels, 64, 5, padding=2)),
+        conv1=with_gaussian_weights(nn.Conv2d(in_channels, 64, 5, padding=2), std),
         pool1=_pool(),
         relu1=nn.ReLU(),  # The same as before max-pooling, for a quarter of the work.
         norm1=CrossChannelNorm(64),
-        conv2=with_gaussian_weights(nn.Conv2d(64, 64, 5, padding=2)),
+        conv2=with_gaussian_weights(nn.Conv2d(64, 64, 5, padding=2), std),
         relu2=nn.ReLU(),
         norm2=CrossChannelNorm(64),
         pool2=_pool(),
-        local3=LocallyConnected2d(64, 64, side),
+        local3=LocallyConnected2d(64, 64, side, std),
         relu3=nn.ReLU(),
-        local4=LocallyConnected2d(64, 32, side),
+        local4=LocallyConnected2d(64, 32, side, std),
         relu4=nn.ReLU(),
     )
     return layers, 32 * side**2
 
 
 def convnet(
-    variant: Variant, dropout: float, num_classes: int, in_channels: int, image_size: int
+    variant: Variant,
+    dropout: float,
+    num_classes: int,
+    in_channels: int,
+    image_size: int,
+    std: float,
 ) -> nn.Module:
     trunk = _mnist_trunk if variant == "mnist" else _local_trunk
-    layers, features = trunk(in_channels, image_size)
+    layers, features = trunk(in_channels, image_size, std)
     layers["flatten"] = nn.Flatten()
     for number, size in enumerate(_HIDDEN_SIZES[variant], start=1):
-        layers[f"fc{number}"] = with_gaussian_weights(nn.Linear(features, size))
+        layers[f"fc{number}"] = with_gaussian_weights(nn.Linear(features, size), std)
         layers[f"fc{number}_relu"] = nn.ReLU()
         if number == 1:
             layers["dropout"] = nn.Dropout(dropout)
         features = size
-    layers["classifier"] = with_gaussian_weights(nn.Linear(features, num_classes))
+    layers["classifier"] = with_gaussian_weights(nn.Linear(features, num_classes), std)
     return nn.Sequential(layers)
 
 
@@ -83,6 +88,7 @@ class LitConvNet(ImageClassifier):
         variant: Variant,
         *,
         dropout: float = 0.0,
+        initial_std: float = 0.01,
         num_classes: int | None = None,
         in_channels: int | None = None,
         image_size: int | None = None,
@@ -107,7 +113,8 @@ class LitConvNet(ImageClassifier):
             dropout,
             smallest_image=15 if variant == "mnist" else 4,
         )
-        network = convnet(variant, dropout, num_classes, in_channels, image_size)
+        std = check_number("initial_std", initial_std, 0, open_low=True)
+        network = convnet(variant, dropout, num_classes, in_channels, image_size, std)
         super().__init__(
             network,
             num_classes=num_classes,

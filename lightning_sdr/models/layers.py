@@ -21,12 +21,14 @@ class LocallyConnected2d(nn.Module):
     `weight` is (position and output channel, patch), a patch being ordered row, column, channel.
     """
 
-    def __init__(self, in_channels: int, out_channels: int, side: int) -> None:
+    def __init__(
+        self, in_channels: int, out_channels: int, side: int, std: float = _INITIAL_STD
+    ) -> None:
         super().__init__()
         self.in_channels, self.out_channels, self.side = in_channels, out_channels, side
         # A row for each filter, as in a linear layer, so that per-filter scales and fans hold.
         filters = side * side * out_channels
-        self.weight = nn.Parameter(torch.randn(filters, 9 * in_channels) * _INITIAL_STD)
+        self.weight = nn.Parameter(torch.randn(filters, 9 * in_channels) * std)
         self.bias = nn.Parameter(torch.zeros(filters))
 
     @override

@@ -1,4 +1,5 @@
-# The dropout paper's CIFAR-100 convnet, on 8,000 images at 16×16.
+# The dropout paper's CIFAR-100 convnet, on 5,000 images at 16×16.
+# From the paper's smaller initial weights it is still at chance after so few steps.
 compare:
   name: convnet-cifar100
   configs:
@@ -6,8 +7,9 @@ compare:
     - image-folder
     - data.root: data/cifar100
       data.image_size: 16
-      data.train_size: 8000
+      data.train_size: 5000
       data.val_fraction: 0.02
+      model.initial_std: 0.03
       model.learning_rate: 0.005
       model.channels_last: true
       trainer.max_epochs: 8

@@ -173,3 +173,9 @@ def test_cross_channel_norm_equals_torchs():
     images = 100 * torch.randn(2, 20, 3, 3)
     expected = functional.local_response_norm(images, 9, alpha=0.001, beta=0.75)
     torch.testing.assert_close(CrossChannelNorm(20)(images), expected)
+
+
+@pytest.mark.parametrize("variant", ["mnist", "cifar100"])
+def test_initial_std_reaches_every_layer_of_a_convnet(variant):
+    weights = [p for p in LitConvNet(variant, initial_std=0.03).parameters() if p.ndim > 1]
+    assert [w.std().item() for w in weights] == pytest.approx([0.03] * len(weights), rel=0.15)
