@@ -35,7 +35,7 @@ class LocallyConnected2d(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         side, positions, count = self.side, self.side**2, len(images)
         # With channels innermost, patches are block copies, and one batched product does the rest.
-        padded = functional.pad(images.permute(2, 3, 0, 1), (0, 0, 0, 0, 1, 1, 1, 1)).contiguous()
+        padded = functional.pad(images, (1, 1, 1, 1)).permute(2, 3, 0, 1).contiguous()
         rows = torch.cat([padded[shift : shift + side] for shift in range(3)], dim=3)
         rows = rows.unflatten(3, (3, 1, self.in_channels))
         patches = torch.cat([rows[:, shift : shift + side] for shift in range(3)], dim=4)
