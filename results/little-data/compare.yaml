@@ -19,13 +19,13 @@ compare:
   seeds: 5
   arms:
     none:
-      - grid: {model.weight_decay: [0.0005, 0.005, 0.01, 0.02, 0.03, 0.05]}
+      - grid: {model.weight_decay: [0.0005, 0.005, 0.02]}
     dropout:
       - dropout
-      - grid: {model.weight_decay: [0.0005, 0.005], model.dropout: [0.2, 0.4, 0.6]}
+      - grid: {model.dropout: [0.2, 0.4, 0.6]}
     sdr:
       - sdr
-      - grid: {model.weight_decay: [0.0005, 0.005, 0.01, 0.02, 0.03, 0.05]}
+      - grid: {model.weight_decay: [0.0005, 0.005, 0.02]}
     noise-ratio:
       - sdr-sustained
-      - grid: {model.weight_decay: [0.0005, 0.005], sdr.noise_ratio: [0.3, 0.45, 0.6]}
+      - grid: {sdr.noise_ratio: [0.3, 0.45, 0.6]}
