@@ -7,7 +7,7 @@ from typing import Any
 from lightning_sdr._checks import check_choice
 from lightning_sdr.experiments.changes import Change, grid_points, parse_changes
 from lightning_sdr.experiments.files import Json
-from lightning_sdr.experiments.resolver import Resolver
+from lightning_sdr.experiments.resolver import METHODS, Resolver
 from lightning_sdr.experiments.runs import Run
 from lightning_sdr.experiments.settings import Settings
 
@@ -23,6 +23,13 @@ class Arm:
     identical_to: str | None = None
 
 
+def _noisy_control(method: str) -> ValueError:
+    return ValueError(
+        f"The config switches {method} on, so the control would have it too; leave it "
+        "out of --config and name its overlay in --arms."
+    )
+
+
 def _written_arms(settings: Settings, resolver: Resolver) -> dict[str, object]:
     written = settings.arms or settings.recipe_arms
     if not written:
@@ -35,6 +42,9 @@ def _written_arms(settings: Settings, resolver: Resolver) -> dict[str, object]:
         raise ValueError(f"arms must be a list of names or a mapping, got {written!r}.")
     known = settings.recipe_arms if isinstance(settings.recipe_arms, Mapping) else {}
     control = next(iter(known), CONTROL)
+    for method in METHODS:  # A recipe may give its control any name.
+        if resolver.config[method] is not None:
+            raise _noisy_control(method)
     arms = {control: known.get(control)}
     for name in names:
         arms[name] = known.get(name, [] if name == CONTROL else name.split("+"))
@@ -80,10 +90,7 @@ def plan_arms(settings: Settings) -> tuple[Json, list[Arm], str]:
     }
     for run in arms[CONTROL].candidates if CONTROL in arms else []:
         if method := resolver.noise_in(run):
-            raise ValueError(
-                f"The config switches {method} on, so the control would have it too; leave it "
-                "out of --config and name its overlay in --arms."
-            )
+            raise _noisy_control(method)
     for key in resolver.unused_flags:
         raise ValueError(f"--{key} would change nothing: no arm uses that method.")
     originals: dict[frozenset[str], str] = {}

@@ -106,6 +106,7 @@ def test_our_model_without_a_recipe_is_taken_as_written():
         (["quickstart", "sdr"], {}, "the control would have it too"),
         (["quickstart", "dropout"], {}, "switches model.dropout on, so the control"),
         (["quickstart", "sdr", "{compare: {arms: {none: []}}}"], {}, "switches sdr on"),
+        (["quickstart", "sdr", "{compare: {arms: {plain: []}}}"], {"arms": ["dropout"]}, "sdr on"),
         (["quickstart", {"seed_everything": 3}], {}, "give seeds"),
         (["quickstart", {"sdr.beta": 0.1}], {"arms": ["dropout"]}, "no arm uses that method"),
         (["quickstart", "{compare: {seed: 3}}"], {}, "no option 'seed'; the nearest is 'seeds'"),
