@@ -5,6 +5,8 @@ from collections.abc import Collection, Iterator
 from difflib import get_close_matches
 from traceback import walk_tb
 
+from lightning.fabric.utilities.exceptions import MisconfigurationException
+
 
 class ConfigError(ValueError):
     """A mistake in a config or a flag, told in one sentence."""
@@ -44,7 +46,7 @@ def is_bad_input(error: BaseException) -> bool:
         return callers[-1:] == ["lightning_sdr"]
     if raising_package(error) == "lightning_sdr":
         return isinstance(error, ValueError)
-    refusal = isinstance(error, ValueError) or type(error).__name__ == "MisconfigurationException"
+    refusal = isinstance(error, ValueError | MisconfigurationException)
     refusal |= str(error).startswith("Early stopping conditioned on metric")
     no_users_code = set(callers) <= {"lightning_sdr", "lightning", "torch", "joblib"}
     return refusal and no_users_code and raising_package(error) == "lightning"
