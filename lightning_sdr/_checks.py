@@ -20,14 +20,27 @@ def check_number(
     raise ValueError(f"{name} must be {allowed}, got {value!r}.")
 
 
-def check_integer(name: str, value: object, low: int) -> int:
-    """Return `value` as a plain int, if it is a whole number of at least `low`."""
-    if isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= low:
+def check_integer(name: str, value: object, low: int, high: float = math.inf) -> int:
+    """Return `value` as a plain int, if it is a whole number between `low` and `high`."""
+    if isinstance(value, Integral) and not isinstance(value, bool) and low <= int(value) <= high:
         return int(value)
-    raise ValueError(f"{name} must be an integer of at least {low}, got {value!r}.")
+    allowed = f"of at least {low}" if high == math.inf else f"from {low} to {high:,}"
+    raise ValueError(f"{name} must be an integer {allowed}, got {value!r}.")
 
 
 def check_choice(name: str, value: object, choices: Collection[object]) -> None:
     if value not in list(choices):
         allowed = ", ".join(map(repr, choices))
         raise ValueError(f"{name} must be one of {allowed}, got {value!r}.")
+
+
+def check_version(what: str, version: object, newest: int) -> int:
+    """Return the format version of `what`, a stored thing, if this release reads it."""
+    if not isinstance(version, int) or isinstance(version, bool) or version < 1:
+        raise ValueError(f"{what} has no valid format version (1 to {newest}), got {version!r}.")
+    if version > newest:
+        raise ValueError(
+            f"{what} has format version {version}, newer than the {newest} that this release "
+            "reads; upgrade lightning-sdr."
+        )
+    return version

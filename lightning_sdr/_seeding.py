@@ -21,16 +21,22 @@ def derive_seed(*parts: int | str) -> int:
     return int.from_bytes(digest, "little") >> 1
 
 
+def seed_global_generator(seed: int, device: torch.device) -> None:
+    """Seed the global generators of the CPU and `device`."""
+    # torch.manual_seed would reseed every device, and takes a stack trace for each idle backend.
+    torch.default_generator.manual_seed(seed)
+    if device.type != "cpu":
+        state = torch.Generator(device).manual_seed(seed).get_state()
+        torch.get_device_module(device).set_rng_state(state, device)
+
+
 @contextmanager
 def seeded_global_generator(seed: int, device: torch.device) -> Iterator[None]:
     """Seed the global generators of the CPU and `device`, and put their states back on exit."""
-    # torch.manual_seed would reseed every device, and takes a stack trace for each idle backend.
     cpu_state = torch.get_rng_state()
     backend = None if device.type == "cpu" else torch.get_device_module(device)
     device_state = backend.get_rng_state(device) if backend else None
-    torch.default_generator.manual_seed(seed)
-    if backend:
-        backend.set_rng_state(torch.Generator(device).manual_seed(seed).get_state(), device)
+    seed_global_generator(seed, device)
     try:
         yield
     finally:

@@ -1,0 +1,62 @@
+"""Every name that Lightning keeps private or leaves out of its reference, in one place."""
+
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from typing import Any
+
+from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.core.mixins.hparams_mixin import _given_hyperparameters_context
+
+
+def callbacks_of(trainer: Trainer) -> list[Callback]:
+    callbacks: list[Callback] = trainer.callbacks  # type: ignore[attr-defined]
+    return callbacks
+
+
+def set_callbacks(trainer: Trainer, callbacks: list[Callback]) -> None:
+    trainer.callbacks = callbacks  # type: ignore[attr-defined]
+
+
+def batches_done(trainer: Trainer) -> int:
+    """Count the run's finished training batches: one number for an (epoch, batch) pair."""
+    return trainer.fit_loop.epoch_loop.batch_progress.total.completed
+
+
+def batches_done_in_epoch(trainer: Trainer) -> int:
+    return trainer.fit_loop.epoch_loop.batch_progress.current.completed
+
+
+def batches_begun_in_epoch(trainer: Trainer) -> int:
+    return trainer.fit_loop.epoch_loop.batch_progress.current.ready
+
+
+def is_resuming(trainer: Trainer) -> bool:
+    return trainer.fit_loop.restarting
+
+
+def restart_training_batches(trainer: Trainer) -> None:
+    iter(trainer.fit_loop._data_fetcher or ())
+
+
+def skips_backward(trainer: Trainer) -> bool:
+    """True in SWA's last epoch, which only measures BatchNorm's statistics."""
+    return trainer.fit_loop._skip_backward
+
+
+def logger_step(trainer: Trainer) -> int:
+    return trainer.fit_loop.epoch_loop._batches_that_stepped
+
+
+def is_logging_step(trainer: Trainer) -> bool:
+    due = trainer._logger_connector.should_update_logs
+    return due and not trainer.fit_loop._should_accumulate()
+
+
+def metrics_of_running_loop(trainer: Trainer) -> Mapping[str, Any]:
+    """Return what the running loop has logged, without the other loops' metrics."""
+    return trainer._logger_connector.metrics["callback"]
+
+
+def saving_hyperparameters(values: dict[str, Any]) -> AbstractContextManager[None]:
+    """Make `save_hyperparameters` store `values`, as it does under LightningCLI."""
+    return _given_hyperparameters_context(values, "lightning.pytorch.cli.instantiate_module")
