@@ -23,6 +23,7 @@ _LIGHTNING_DEFAULT_EPOCHS = 1000
 # A comparison sets these itself, and none of them changes what a run learns.
 TRAINER_OPTIONS: Json = {
     "logger": False,
+    "profiler": None,
     "enable_progress_bar": False,
     "enable_model_summary": False,
     "enable_checkpointing": True,

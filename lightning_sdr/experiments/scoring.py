@@ -14,6 +14,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from typing_extensions import override
 
 from lightning_sdr._seeding import derive_seed
+from lightning_sdr.experiments.confinement import Confinement
 from lightning_sdr.experiments.files import Json, read_json, write_json
 from lightning_sdr.experiments.metrics import scalars
 from lightning_sdr.experiments.perturbations import add_noise, round_weights
@@ -76,7 +77,8 @@ class _Scorer:
         trainer = run.config["trainer"] | {"callbacks": None}
         config = run.config | {"sdr": None, "evolutional_dropout": None, "trainer": trainer}
         options = trainer_options(folder, devices) | {"enable_checkpointing": False}
-        built = build(config, seed=run.seed, callbacks=[self._prepare], **options)
+        callbacks = [self._prepare, Confinement(folder)]
+        built = build(config, seed=run.seed, callbacks=callbacks, **options)
         self._trainer, self._model, self._data = built.trainer, built.model, built.data
         # A user's setup may split at random, or fit a scaler. So go through the start of a fit
         # again, and begin every stage from the generators' state that training began from.

@@ -14,6 +14,7 @@ from torch.nn.parameter import is_lazy
 from typing_extensions import override
 
 from lightning_sdr._seeding import derive_seed
+from lightning_sdr.experiments.confinement import Confinement
 from lightning_sdr.experiments.dropout_switch import DropoutOff
 from lightning_sdr.experiments.files import Json
 from lightning_sdr.experiments.metrics import merit, require
@@ -170,6 +171,7 @@ def train(
     checkpoint = folder / "last.ckpt"
     recorder, watch = Recorder(), _Watch(needs)
     callbacks: list[Callback] = [recorder, watch, _Resumable(checkpoint, advance)]
+    callbacks.append(Confinement(folder))
     if run.dropout_off:
         callbacks.append(DropoutOff())
     if not is_ours(run.config["data"]):

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 from lightning.pytorch import LightningDataModule, LightningModule
+from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, random_split
 
@@ -75,6 +76,16 @@ class Likelihood(Regressor):
 class Logging(Regressor):
     def on_train_start(self):
         self.logger.log_hyperparams({"folder": Path(self.trainer.log_dir).name})
+
+
+class Saving(Regressor):
+    """Brings its own checkpoint callback, and saves by hand too."""
+
+    def configure_callbacks(self):
+        return ModelCheckpoint("models", "best", save_last="link", enable_version_counter=False)
+
+    def on_train_end(self):
+        self.trainer.save_checkpoint("models/best.ckpt")
 
 
 class Points(Dataset):
