@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
-from lightning.pytorch import Callback, Trainer
+from lightning.pytorch import Callback, LightningDataModule, Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.core.mixins.hparams_mixin import _given_hyperparameters_context
 
 
@@ -60,3 +61,21 @@ def metrics_of_running_loop(trainer: Trainer) -> Mapping[str, Any]:
 def saving_hyperparameters(values: dict[str, Any]) -> AbstractContextManager[None]:
     """Make `save_hyperparameters` store `values`, as it does under LightningCLI."""
     return _given_hyperparameters_context(values, "lightning.pytorch.cli.instantiate_module")
+
+
+def datamodule_of(trainer: Trainer) -> LightningDataModule | None:
+    data: LightningDataModule | None = trainer.datamodule  # type: ignore[attr-defined]
+    return data
+
+
+def is_dry_run(trainer: Trainer) -> bool:
+    return bool(trainer.fast_dev_run)  # type: ignore[attr-defined]
+
+
+def is_overfitting(trainer: Trainer) -> bool:
+    return bool(trainer.overfit_batches)  # type: ignore[attr-defined]
+
+
+def skip_this_save(saver: ModelCheckpoint, trainer: Trainer) -> None:
+    """It skips a step that it believes saved, and has no public switch."""
+    saver._last_global_step_saved = trainer.global_step
