@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from lightning_sdr.callbacks.stochastic_delta_rule import (
         StochasticDeltaRule as StochasticDeltaRule,
     )
+    from lightning_sdr.callbacks.weight_noise import WeightNoiseCallback as WeightNoiseCallback
     from lightning_sdr.dropout import DataDependentDropout as DataDependentDropout
     from lightning_sdr.dropout import EvolutionalDropout as EvolutionalDropout
     from lightning_sdr.dropout import MultinomialDropout as MultinomialDropout
@@ -17,6 +18,17 @@ if TYPE_CHECKING:
     from lightning_sdr.dropout import dropout_second_moment as dropout_second_moment
     from lightning_sdr.dropout import inject_evolutional_dropout as inject_evolutional_dropout
     from lightning_sdr.sdr import WeightNoise as WeightNoise
+    from lightning_sdr.sdr.batch_norm import refresh_batch_norm as refresh_batch_norm
+    from lightning_sdr.sdr.context import WeightContext as WeightContext
+    from lightning_sdr.sdr.deploy import round_as_trained as round_as_trained
+    from lightning_sdr.sdr.deploy import round_weights as round_weights
+    from lightning_sdr.sdr.deploy import to_torchao as to_torchao
+    from lightning_sdr.sdr.rules.absolute import AbsoluteNoise as AbsoluteNoise
+    from lightning_sdr.sdr.rules.analog import AnalogNoise as AnalogNoise
+    from lightning_sdr.sdr.rules.base import NoiseRule as NoiseRule
+    from lightning_sdr.sdr.rules.delta import DeltaRule as DeltaRule
+    from lightning_sdr.sdr.rules.relative import RelativeNoise as RelativeNoise
+    from lightning_sdr.sdr.rules.rounding import Rounding as Rounding
 else:
     from lightning_sdr._lazy import lazy_exports
 

@@ -6,6 +6,13 @@ from fnmatch import fnmatchcase
 
 # torch.compile and activation checkpointing put these into names.
 _WRAPPERS = {"_orig_mod", "_checkpoint_wrapped_module"}
+_MOST_NAMES_SHOWN = 6
+
+
+def some_names(names: Collection[str]) -> str:
+    shown = ", ".join(list(names)[:_MOST_NAMES_SHOWN])
+    hidden = len(names) - _MOST_NAMES_SHOWN
+    return f"{shown} and {hidden} more" if hidden > 0 else shown
 
 
 def plain_name(name: str) -> str:
@@ -37,3 +44,8 @@ def matching(
             raise ValueError(f"{argument} glob {glob!r} matches no {kind}; {hint}.")
         found |= hits
     return found
+
+
+def is_a(instance: object, class_name: str) -> bool:
+    """Test by name: the class may be in a package that is absent, or exist in two."""
+    return any(cls.__name__ == class_name for cls in type(instance).__mro__)

@@ -12,8 +12,3 @@ else:
 
     class PortableCallback(Callback, pytorch_lightning.Callback):
         """Each package's Trainer checks for its own `Callback` class."""
-
-
-def is_a(instance: object, class_name: str) -> bool:
-    # By name, as `lightning.pytorch` and `pytorch_lightning` each have their own classes.
-    return any(cls.__name__ == class_name for cls in type(instance).__mro__)

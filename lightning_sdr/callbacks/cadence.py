@@ -1,4 +1,4 @@
-"""Which optimiser steps update σ."""
+"""Which optimiser steps update the rule."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -12,15 +12,22 @@ class Cadence:
     """Counts each optimiser's steps: `global_step` sums them, and misses raw optimisers."""
 
     def __init__(
-        self, updates_per_epoch: int | None, every_n_steps: int | None, start_step: int
+        self,
+        updates_per_epoch: int | None,
+        every_n_steps: int | None,
+        start_step: int,
+        default_per_epoch: int | None,
     ) -> None:
         if updates_per_epoch is not None and every_n_steps is not None:
             raise ValueError(
                 f"Give updates_per_epoch or every_n_steps, not both; got {updates_per_epoch} "
                 f"and {every_n_steps}."
             )
-        self._per_epoch = check_integer(
-            "updates_per_epoch", 2 if updates_per_epoch is None else updates_per_epoch, 1
+        per_epoch = default_per_epoch if updates_per_epoch is None else updates_per_epoch
+        if per_epoch is None and every_n_steps is None:
+            every_n_steps = 1
+        self._per_epoch = (
+            1 if per_epoch is None else check_integer("updates_per_epoch", per_epoch, 1)
         )
         if every_n_steps is not None:
             every_n_steps = check_integer("every_n_steps", every_n_steps, 1)
@@ -39,9 +46,9 @@ class Cadence:
     def started(self) -> bool:
         return self.steps >= self._start_step
 
-    @property
-    def starts_late_and_now(self) -> bool:
-        return 0 < self._start_step == self.steps
+    def misses_updates(self, done: int, batches: float) -> bool:
+        """Whether an epoch that ends after `done` of its batches leaves updates out."""
+        return self._every_n_steps is None and done < batches
 
     def begin_run(self, trainer: Trainer) -> None:
         if self._every_n_steps is None and trainer.num_training_batches == float("inf"):
@@ -50,7 +57,7 @@ class Cadence:
                 "give every_n_steps instead."
             )
         count = len(trainer.optimizers)
-        if len(self._steps) != count:
+        if not self._steps and count:
             # Not 0: SDR may join a run that is under way.
             self._steps = [trainer.global_step // count] * count
             self._batches_done = [0] * count
@@ -62,6 +69,9 @@ class Cadence:
 
     def count_step(self, trainer: Trainer, optimizer: int) -> bool:
         """Count a step of that optimiser, and return whether an update falls on it."""
+        missing = optimizer + 1 - len(self._steps)  # Optimisers may be added during a run.
+        self._steps += [0] * missing
+        self._batches_done += [0] * missing
         self._steps[optimizer] += 1
         if self._every_n_steps is not None:
             return self._steps[optimizer] % self._every_n_steps == 0

@@ -10,11 +10,12 @@ from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from torch import Tensor
 from typing_extensions import override
 
-from lightning_sdr._names import plain_name
+from lightning_sdr._checks import check_version
+from lightning_sdr._names import is_a, plain_name, some_names
 from lightning_sdr._seeding import derive_seed, seeded_global_generator
-from lightning_sdr.callbacks.base import PortableCallback, is_a
+from lightning_sdr.callbacks.base import PortableCallback
 from lightning_sdr.dropout.layers import EvolutionalDropout
-from lightning_sdr.dropout.surgery import Injection, Surgery, some_names
+from lightning_sdr.dropout.surgery import Injection, Surgery
 
 STATE_VERSION = 1
 
@@ -66,11 +67,8 @@ class EvolutionalDropoutCallback(PortableCallback):
 
     @override
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if state_dict.get("version") != STATE_VERSION:
-            raise ValueError(
-                f"The checkpoint's evolutional dropout state has format {state_dict.get('version')}"
-                f", but this release reads format {STATE_VERSION}; upgrade lightning-sdr."
-            )
+        what = "The checkpoint's evolutional dropout state"
+        check_version(what, state_dict.get("version"), STATE_VERSION)
         self._seed = state_dict["seed"]
 
     @override

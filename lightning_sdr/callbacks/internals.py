@@ -7,6 +7,7 @@ from typing import Any
 from lightning.pytorch import Callback, LightningDataModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.core.mixins.hparams_mixin import _given_hyperparameters_context
+from torch.optim import Optimizer
 
 
 def callbacks_of(trainer: Trainer) -> list[Callback]:
@@ -16,6 +17,11 @@ def callbacks_of(trainer: Trainer) -> list[Callback]:
 
 def set_callbacks(trainer: Trainer, callbacks: list[Callback]) -> None:
     trainer.callbacks = callbacks  # type: ignore[attr-defined]
+
+
+def remove_callback(trainer: Trainer, callback: Callback) -> None:
+    # A new list, as the Trainer may be looping over the old one.
+    set_callbacks(trainer, [other for other in callbacks_of(trainer) if other is not callback])
 
 
 def batches_done(trainer: Trainer) -> int:
@@ -42,6 +48,17 @@ def restart_training_batches(trainer: Trainer) -> None:
 def skips_backward(trainer: Trainer) -> bool:
     """True in SWA's last epoch, which only measures BatchNorm's statistics."""
     return trainer.fit_loop._skip_backward
+
+
+def optimizer_wrappers(trainer: Trainer) -> list[Optimizer]:
+    """Return what a module's `self.optimizers()` hands out. Each subclasses its optimiser."""
+    return trainer.strategy._lightning_optimizers  # type: ignore[return-value]
+
+
+def does_nothing(closure: object) -> bool:
+    """Whether this is the closure that Lightning makes up for a plain `optimizer.step()`."""
+    inner = getattr(closure, "args", ())[-1:]
+    return [getattr(function, "__name__", "") for function in inner] == ["do_nothing_closure"]
 
 
 def logger_step(trainer: Trainer) -> int:

@@ -1,6 +1,8 @@
-"""Ends a draw wherever a step can end, before any other callback looks at the weights."""
+"""Begins a draw with `training_step`, and ends it wherever a step can end."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -8,99 +10,229 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 from typing_extensions import override
 
+from lightning_sdr.callbacks import internals, patches
 from lightning_sdr.callbacks.base import PortableCallback
+from lightning_sdr.sdr.engine import Engine, Ids
+from lightning_sdr.sdr.optimizers import parameter_ids
 
-BeforeStep = Callable[[int, float | Tensor], None]
 _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
-class StepGuard(PortableCallback):
-    """Stands first among the Trainer's callbacks while it trains.
+@dataclass(frozen=True, eq=False)
+class Client:
+    """One callback's part in a step.
 
-    The SDR callback keeps the place that the user gave it. An averaging callback ahead of that
-    would read the draw after a skipped batch, or one in which only some optimisers stepped.
-
-    Args:
-        restore: Puts all of μ back.
-        before_step: Called once a step with the optimiser's index and the gradients' scale.
+    Attributes:
+        draw: Called as `training_step` begins.
+        before_step: Called once a step, with the optimiser's index, parameters and loss scale.
+        end_batch: Called once μ is back for good.
     """
 
-    def __init__(
-        self, trainer: Trainer, restore: Callable[[], None], before_step: BeforeStep
-    ) -> None:
+    engine: Engine
+    draw: Callable[[], None]
+    before_step: Callable[[int, Ids, float | Tensor], None]
+    end_batch: Callable[[], None]
+
+
+@dataclass(frozen=True)
+class _Stepper:
+    """An optimiser. One inside a wrapper has the wrapper's `index`; an uncounted one has none."""
+
+    optimizer: Optimizer
+    index: int | None
+    ids: Ids
+
+
+class StepGuard(PortableCallback):
+    """Stands first among the Trainer's callbacks while it trains, so that none reads a draw.
+
+    Whatever runs before `training_step` sees μ, and so does every method of an optimiser, apart
+    from the closure that it is given. So their writes are kept, and are free of noise.
+    """
+
+    def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
-        self._restore = restore
-        self._before_step = before_step
-        self._stepping: set[int] = set()
-        self._handles = []
-        if not trainer.lightning_module.automatic_optimization:
-            # A raw optimiser fires none of Lightning's hooks.
-            for index, optimizer in enumerate(trainer.optimizers):
-                self._handles += [
-                    optimizer.register_step_pre_hook(partial(self._on_raw_step, index)),
-                    optimizer.register_step_post_hook(partial(self._on_raw_step_end, index)),
-                ]
+        self._automatic = trainer.lightning_module.automatic_optimization
+        self._clients: list[Client] = []
+        self._wrapped: list[Optimizer] = []
+        self._unlisted: dict[int, int] = {}
+        self._running: list[_Stepper] = []
+        self._counted: set[int | None] = set()
+        self._steps_ended = 0
+        self._in_batch = False
+        self._undo = ExitStack()
+        patches.wrap(self._undo, trainer.strategy, "training_step", self._training_step)
+        # Global hooks, as a raw, replaced, wrapped or private optimiser fires none of Lightning's.
+        self._undo.enter_context(register_optimizer_step_pre_hook(self._on_step))
+        self._undo.enter_context(register_optimizer_step_post_hook(self._on_step_end))
         # A new list, as the Trainer is looping over the old one.
-        trainer.callbacks = [self, *trainer.callbacks]  # type: ignore[attr-defined]
+        internals.set_callbacks(trainer, [self, *internals.callbacks_of(trainer)])
 
-    def remove(self) -> None:
-        for handle in self._handles:
-            handle.remove()
-        callbacks = self._trainer.callbacks  # type: ignore[attr-defined]
-        others = [callback for callback in callbacks if callback is not self]
-        self._trainer.callbacks = others  # type: ignore[attr-defined]
+    @classmethod
+    def join(cls, trainer: Trainer, client: Client) -> Callable[[], None]:
+        """Add a client to the Trainer's one guard. The result takes it out again."""
+        guards = [each for each in internals.callbacks_of(trainer) if isinstance(each, cls)]
+        guard = guards[0] if guards else cls(trainer)
+        guard._clients.append(client)
+        return partial(guard._leave, client)
 
-    def _step_once(self, index: int, optimizer: Optimizer) -> None:
-        if index not in self._stepping:
-            self._stepping.add(index)
+    def _leave(self, client: Client) -> None:
+        self._clients.remove(client)
+        if not self._clients:
+            self._undo.close()
+            internals.remove_callback(self._trainer, self)
+
+    def _training_step(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._wrap_optimizers()
+        for client in self._clients:
+            client.engine.restore()
+            client.draw()
+        return method(*args, **kwargs)
+
+    def _wrap_optimizers(self) -> None:
+        raw = self._trainer.optimizers
+        pairs = zip(internals.optimizer_wrappers(self._trainer), raw, strict=False)
+        for owner, optimizer in [*zip(raw, raw, strict=True), *pairs]:
+            if not any(owner is known for known in self._wrapped):
+                self._wrapped.append(owner)
+                for name in patches.own_methods(owner):
+                    patches.wrap(self._undo, owner, name, partial(self._at_means, optimizer, name))
+
+    def _identify(self, optimizer: Optimizer) -> _Stepper:
+        listed = self._trainer.optimizers
+        if any(optimizer is each for each in listed):
+            ids = None if self._automatic else parameter_ids(optimizer)
+            return _Stepper(optimizer, listed.index(optimizer), ids)
+        ids = parameter_ids(optimizer)
+        for index, each in enumerate(listed):
+            if not ids.isdisjoint(parameter_ids(each)):
+                return _Stepper(optimizer, index, ids)
+        if self._automatic or not any(client.engine.parts(ids) for client in self._clients):
+            return _Stepper(optimizer, None, ids)
+        number = self._unlisted.setdefault(min(ids), len(self._unlisted))
+        return _Stepper(optimizer, len(listed) + number, ids)
+
+    def _count(self, stepper: _Stepper, scale: float | Tensor) -> None:
+        if stepper.index is not None and stepper.index not in self._counted:
+            self._counted.add(stepper.index)
+            for client in self._clients:
+                client.before_step(stepper.index, stepper.ids, scale)
+
+    def _gradients_ready(self, stepper: _Stepper) -> None:
+        for client in self._clients:
+            client.engine.restore(stepper.ids)
+            client.engine.undo_write_backs(stepped=self._steps_ended > 0)
+        if not self._automatic:
             # GradScaler leaves the scale here for a fused optimiser.
-            scale = getattr(optimizer, "grad_scale", None)
-            self._before_step(index, 1.0 if scale is None else scale)
+            scale = getattr(stepper.optimizer, "grad_scale", None)
+            self._count(stepper, 1.0 if scale is None else scale)
 
-    def _on_raw_step(
-        self, index: int, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> _Arguments | None:
-        closure = args[1] if len(args) > 1 else kwargs.get("closure")
-        if closure is None:
-            self._step_once(index, optimizer)
-            return None
+    def _begin_step(
+        self, stepper: _Stepper, arguments: _Arguments, resumes: list[Callable[[], None]]
+    ) -> _Arguments:
+        """Return the arguments of `step`, with its closure made to run at the draw."""
+        args, kwargs = arguments
+        closure = args[0] if args else kwargs.get("closure")
+        if not callable(closure):
+            self._gradients_ready(stepper)
+            return arguments
 
-        def closure_at_the_draw() -> Any:
-            loss = closure()
-            self._step_once(index, optimizer)
+        def at_the_draw(*given: Any, **named: Any) -> Any:
+            for resume in () if internals.does_nothing(closure) else resumes:
+                resume()
+            loss = closure(*given, **named)
+            self._gradients_ready(stepper)
             return loss
 
-        if len(args) > 1:
-            return (args[0], closure_at_the_draw, *args[2:]), kwargs
-        return args, kwargs | {"closure": closure_at_the_draw}
+        return (
+            ((at_the_draw, *args[1:]), kwargs) if args else ((), kwargs | {"closure": at_the_draw})
+        )
 
-    def _on_raw_step_end(self, index: int, *_: object) -> None:
-        self._stepping.discard(index)
+    def _end_call(self, *, stepped: bool) -> None:
+        index = self._running.pop().index
+        self._steps_ended += stepped
+        if stepped and all(outer.index != index for outer in self._running):
+            self._counted.discard(index)
+
+    def _on_step(
+        self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> _Arguments | None:
+        if not self._in_batch:
+            return None
+        self._running.append(stepper := self._identify(optimizer))
+        rest, kwargs = self._begin_step(stepper, (args[1:], kwargs), [])
+        return (args[0], *rest), kwargs
+
+    def _on_step_end(self, optimizer: Optimizer, *_: object) -> None:
+        if self._running and self._running[-1].optimizer is optimizer:
+            self._end_call(stepped=True)
+
+    def _at_means(
+        self, optimizer: Optimizer, name: str, method: Callable[..., Any], *args: Any, **kwargs: Any
+    ) -> Any:
+        """Run a method that torch does not know, such as SAM's `first_step`, at μ."""
+        if not self._in_batch:
+            return method(*args, **kwargs)
+        stepper, steps_ended = self._identify(optimizer), self._steps_ended
+        resumes = [client.engine.pause(stepper.ids) for client in self._clients]
+        self._running.append(stepper)
+        if name == "step":
+            args, kwargs = self._begin_step(stepper, (args, kwargs), resumes)
+        elif name.endswith("_step"):
+            self._gradients_ready(stepper)
+        try:
+            return method(*args, **kwargs)
+        finally:
+            stepped = name == "step" or self._steps_ended > steps_ended
+            self._end_call(stepped=stepped)
+            for resume in () if stepped else resumes:
+                resume()
+
+    def _restore_if_undisturbed(self, ids: Ids) -> None:
+        # Whoever moved the weights, as adversarial training does, may undo that in a later hook.
+        for client in self._clients:
+            if not (client.engine.watchful and client.engine.is_disturbed(ids)):
+                client.engine.restore(ids)
+
+    @override
+    def on_train_batch_start(self, *_: Any, **__: Any) -> None:
+        self._end_batch()
+        self._in_batch = True
+        self._wrap_optimizers()
 
     @override
     def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # Manual optimisation may backpropagate through the same draw again.
-        if pl_module.automatic_optimization:
-            self._restore()
+        if self._automatic:
+            self._restore_if_undisturbed(None)
 
     @override
     def on_before_optimizer_step(
         self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer
     ) -> None:
-        index = 0 if pl_module.automatic_optimization else trainer.optimizers.index(optimizer)
+        stepper = self._identify(optimizer)
         scaler = getattr(trainer.precision_plugin, "scaler", None)
         scale: float | Tensor = 1.0
         if scaler is not None and getattr(optimizer, "_step_supports_amp_scaling", False):
             # Lightning leaves a fused optimiser's gradients scaled. get_scale() would synchronise.
             scale = scaler.scale(torch.ones((), dtype=torch.float32, device=pl_module.device))
-        self._stepping.add(index)
-        self._before_step(index, scale)
+        self._restore_if_undisturbed(stepper.ids)
+        self._count(stepper, scale)
 
-    def _end_step(self, *_: Any, **__: Any) -> None:
-        self._stepping.clear()
-        self._restore()
+    def _end_batch(self, *_: Any, **__: Any) -> None:
+        if self._in_batch:
+            self._in_batch, self._running, self._counted = False, [], set()
+            stepped, self._steps_ended = self._steps_ended > 0, 0
+            with ExitStack() as each_even_after_an_error:
+                for client in self._clients:
+                    each_even_after_an_error.callback(client.end_batch)
+                    each_even_after_an_error.callback(client.engine.end_step, stepped=stepped)
 
-    on_train_batch_start = on_train_batch_end = on_validation_start = _end_step
-    on_train_epoch_end = on_train_end = on_exception = _end_step
+    on_train_batch_end = on_validation_start = on_train_epoch_end = _end_batch
+    on_train_end = on_exception = _end_batch

@@ -1,8 +1,10 @@
 """What surgery leaves in a model. All of it pickles, and none of it has state to save."""
 
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
+from torch.nn.modules.dropout import _DropoutNd
 from typing_extensions import override
 
 from lightning_sdr.dropout.layers import EvolutionalDropout
@@ -11,15 +13,55 @@ from lightning_sdr.dropout.layers import EvolutionalDropout
 class UnbatchedAwareDropout(EvolutionalDropout):
     """Stands in for `Dropout1d` or `Dropout3d`, which also take an input with no batch axis."""
 
-    def __init__(self, p: float, unbatched_dims: int, *, units: str, sampler: str) -> None:
-        super().__init__(p, units=units, sampler=sampler)
-        self.unbatched_dims = unbatched_dims
+    unbatched_dims: int
 
     @override
     def forward(self, input: Tensor) -> Tensor:
         if input.dim() == self.unbatched_dims:
             return super().forward(input.unsqueeze(0)).squeeze(0)
         return super().forward(input)
+
+
+# A schedule that looks for its layers with `isinstance` still finds these.
+class EvolutionalDropout1d(UnbatchedAwareDropout, nn.Dropout1d):
+    unbatched_dims = 2
+
+
+class EvolutionalDropout2d(EvolutionalDropout, nn.Dropout2d):
+    pass
+
+
+class EvolutionalDropout3d(UnbatchedAwareDropout, nn.Dropout3d):
+    unbatched_dims = 4
+
+
+# Exact types only: a subclass may do anything in its forward.
+STAND_INS: dict[type[nn.Module], type[EvolutionalDropout]] = {
+    nn.Dropout: EvolutionalDropout,
+    nn.Dropout1d: EvolutionalDropout1d,
+    nn.Dropout2d: EvolutionalDropout2d,
+    nn.Dropout3d: EvolutionalDropout3d,
+}
+
+
+def share_attributes(stand_in: EvolutionalDropout, old: _DropoutNd) -> Callable[[], None]:
+    """Give both layers one rate, mode and set of hooks, so that either can be scheduled.
+
+    The result parts them again. The old layer keeps any rate that was set in between.
+    """
+    shared, own_rate, given_rate = vars(old), old.p, stand_in.p
+    added = vars(stand_in).keys() - shared.keys()
+    shared.update({key: vars(stand_in)[key] for key in added}, p=given_rate)
+    stand_in.__dict__ = shared
+
+    def part() -> None:
+        stand_in.__dict__ = dict(shared)
+        for key in added:
+            del shared[key]
+        if old.p == given_rate:
+            old.p = own_rate
+
+    return part
 
 
 class DropoutHook:

@@ -1,31 +1,21 @@
 """Put evolutional dropout into a model, and take it out again, with no change of `state_dict`."""
 
 import warnings
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from torch import nn
 from torch.nn.modules.dropout import _DropoutNd
 
 from lightning_sdr._checks import check_choice, check_number
-from lightning_sdr._names import as_globs, matching, plain_name
+from lightning_sdr._names import as_globs, matching, plain_name, some_names
 from lightning_sdr.dropout.layers import SAMPLERS, EvolutionalDropout
-from lightning_sdr.dropout.stand_ins import DropoutHook, UnbatchedAwareDropout
+from lightning_sdr.dropout.stand_ins import STAND_INS, DropoutHook, share_attributes
 from lightning_sdr.dropout.units import UNITS
 
 Globs = str | Sequence[str] | None
 
-# Exact types only: a subclass may do anything in its forward.
-_REPLACEABLE = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
-_UNBATCHED_DIMS: dict[type[nn.Module], int] = {nn.Dropout1d: 2, nn.Dropout3d: 4}
 _LOWEST_QUIET_RATE = 0.3
-_MOST_NAMES_SHOWN = 6
-
-
-def some_names(names: Collection[str]) -> str:
-    shown = ", ".join(list(names)[:_MOST_NAMES_SHOWN])
-    hidden = len(names) - _MOST_NAMES_SHOWN
-    return f"{shown} and {hidden} more" if hidden > 0 else shown
 
 
 class Injection:
@@ -120,13 +110,14 @@ class Surgery:
         chosen = self._select({plain_name(p): m for p, m in dropouts.items()}, "dropout layer")
         stand_ins: dict[nn.Module, EvolutionalDropout] = {}
         for path, old in dropouts.items():
-            if type(old) not in _REPLACEABLE:
+            if type(old) not in STAND_INS:
                 injection.skipped[plain_name(path)] = type(old).__name__
             elif old not in chosen:
                 injection.skipped[plain_name(path)] = "not selected"
             else:
                 if old not in stand_ins:
                     stand_ins[old] = injection.layers[plain_name(path)] = self._stand_in(old)
+                    injection._undo.append(share_attributes(stand_ins[old], old))
                 parent, _, key = path.rpartition(".")
                 _swap(paths[parent], key, old, stand_ins[old])
                 injection._undo.append(partial(_swap, paths[parent], key, stand_ins[old], old))
@@ -137,10 +128,7 @@ class Surgery:
     def _stand_in(self, old: _DropoutNd) -> EvolutionalDropout:
         p = old.p if self.p is None else self.p
         units = self.units or (None if type(old) is nn.Dropout else "channel")
-        if units and type(old) in _UNBATCHED_DIMS:
-            dims = _UNBATCHED_DIMS[type(old)]
-            return UnbatchedAwareDropout(p, dims, units=units, sampler=self.sampler)
-        return EvolutionalDropout(p, units=units, sampler=self.sampler)
+        return STAND_INS[type(old)](p, units=units, sampler=self.sampler)
 
     def _warn(self, model: nn.Module, injection: Injection) -> None:
         rates = [layer.p for layer in injection.layers.values() if layer.p > 0]

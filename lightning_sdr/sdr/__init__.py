@@ -1,4 +1,4 @@
-"""The stochastic delta rule in plain PyTorch."""
+"""Weight noise in plain PyTorch."""
 
 from lightning_sdr.sdr.weight_noise import WeightNoise
 

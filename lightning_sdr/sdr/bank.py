@@ -1,7 +1,6 @@
-"""Flat σ and kept μ for parameters that are treated alike, so that a step needs few calls."""
+"""Parameters that are treated alike, so that keeping, drawing and restoring need few calls."""
 
 from collections.abc import Iterator, Sequence
-from operator import attrgetter
 from typing import NamedTuple
 
 import torch
@@ -9,161 +8,189 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from lightning_sdr.sdr import shards
-from lightning_sdr.sdr.distributions import Fill
+from lightning_sdr.sdr.aliases import is_plain
+from lightning_sdr.sdr.rules.base import NoiseRule, seeded_for_all_processes
 from lightning_sdr.sdr.selection import Slot
+from lightning_sdr.sdr.streams import is_readable
+from lightning_sdr.sdr.tripwire import Tripwire, norms
+from lightning_sdr.sdr.weights import Weights
+
+_MASK_SIZE = 1e9
 
 
 class Kind(NamedTuple):
-    """What the parameters of one bank share."""
+    """What the parameters of one bank share.
 
+    Attributes:
+        groups: The processes over which FSDP2 splits them.
+        gathered: The rule needs more than this process's part.
+        wrapped: They are of a tensor subclass that keeps its values elsewhere.
+    """
+
+    rule: int
     device: torch.device
     dtype: torch.dtype
-    early: bool
-    sustained: bool
-    optimizers: tuple[int, ...]
     groups: tuple[ProcessGroup, ...]
+    gathered: bool
+    wrapped: bool
 
-
-class _Chunk(NamedTuple):
-    weights: list[Tensor]
-    sigmas: list[Tensor]
-    epsilons: list[Tensor]
-    flat_epsilon: Tensor
-
-
-def _views(flat: Tensor, likes: Sequence[Tensor]) -> list[Tensor]:
-    """Cut `flat` into tensors laid out like `likes`: foreach kernels need equal strides."""
-    sizes = [like.numel() for like in likes]
-    parts = flat[: sum(sizes)].split(sizes)
-    return [
-        part.as_strided(like.shape, torch.empty_like(like, device="meta").stride())
-        for part, like in zip(parts, likes, strict=True)
-    ]
-
-
-def _pieces(tensor: Tensor, limit: int) -> Iterator[Tensor]:
-    if tensor.numel() <= limit:
-        yield tensor
-        return
-    rows = limit // (tensor.numel() // len(tensor))
-    for piece in tensor.split(rows) if rows else tensor.unbind():
-        yield from _pieces(piece, limit)
-
-
-def _chunks(weights: list[Tensor], sigmas: list[Tensor], scratch: Tensor) -> list[_Chunk]:
-    limit = len(scratch)
-    packs: list[tuple[list[Tensor], list[Tensor]]] = []
-    sizes: list[int] = []
-    for weight, sigma in zip(weights, sigmas, strict=True):
-        for piece, spread in zip(_pieces(weight, limit), _pieces(sigma, limit), strict=True):
-            if not sizes or sizes[-1] + piece.numel() > limit:
-                packs.append(([], []))
-                sizes.append(0)
-            packs[-1][0].append(piece)
-            packs[-1][1].append(spread)
-            sizes[-1] += piece.numel()
-    return [
-        _Chunk(pieces, spreads, _views(scratch, pieces), scratch[:size])
-        for (pieces, spreads), size in zip(packs, sizes, strict=True)
-    ]
+    @classmethod
+    def of(cls, slot: Slot, rule: NoiseRule) -> "Kind":
+        parameter = slot.parameter
+        split = shards.split_axes(parameter)
+        by_channel = split == {0} and parameter.dim() > 1 and not slot.context.transposed_groups
+        on_shards = rule.reach == "element" or (rule.reach == "channel" and by_channel)
+        groups, wrapped = shards.shard_groups(parameter), not is_plain(shards.local(parameter))
+        gathered = bool(split) and not on_shards
+        return cls(id(rule), parameter.device, parameter.dtype, groups, gathered, wrapped)
 
 
 class Bank:
-    """Call its methods under `no_grad`. None of them waits for the device."""
+    """Call its methods under `no_grad`. They take the parameters by their positions."""
 
-    def __init__(self, kind: Kind, slots: list[Slot], scratch: Tensor) -> None:
-        self.kind = kind
-        self.slots = slots
+    def __init__(self, kind: Kind, rule: NoiseRule, slots: list[Slot]) -> None:
+        self.kind, self.rule, self.slots = kind, rule, slots
         self.parameters: list[Tensor] = [slot.parameter for slot in slots]
-        self.sizes = torch.tensor([p.numel() for p in self.parameters], device=kind.device)
-        weights = [weight.detach() for weight in self._weights()]
-        # A process may hold an empty shard, which reductions refuse.
-        size = max(1, sum(weight.numel() for weight in weights))
-        self.flat_sigma = torch.zeros(size, dtype=torch.float32, device=kind.device)
-        self.sigmas = _views(self.flat_sigma, weights)
-        # Holds μ during a draw, and |g| during an update.
-        self._flat_kept = torch.zeros(size, dtype=kind.dtype, device=kind.device)
-        self.kept = _views(self._flat_kept, weights)
-        self._scratch = scratch
-        self._chunks = _chunks(weights, self.sigmas, scratch)
-        self._padding = [
-            sigma[row]
-            for slot, sigma in zip(slots, self.sigmas, strict=True)
-            if slot.padding_row is not None
-            and 0 <= (row := slot.padding_row - shards.first_local_row(slot.parameter)) < len(sigma)
-        ]
-        self.held = False
-        self._stamps: list[object] = []
+        self.everything = range(len(slots))
+        self.held: set[int] = set()
+        self.kept = [self._room_for_mean(slot) for slot in slots]
+        self.tripwire = Tripwire(self.parameters, not (kind.groups or kind.wrapped))
+        self._masked: set[int] = set()
+        self._cached: dict[tuple[int, ...], Weights] = {}
+        self._padding: dict[int, int] = {}
+        for at, slot in enumerate(slots):
+            self._prepare(at, slot)
 
-    def _weights(self) -> list[Tensor]:
-        return list(map(shards.local, self.parameters)) if self.kind.groups else self.parameters
+    def _room_for_mean(self, slot: Slot) -> Tensor:
+        weight = shards.local(slot.parameter).detach()
+        if not self.kind.wrapped:
+            return torch.empty_like(weight)
+        try:
+            kept = weight.clone()
+            weight.copy_(kept)
+            self._plain_copy(weight)
+        except Exception as error:
+            raise ValueError(
+                f"{slot.name!r} is of the tensor subclass {type(weight).__name__}, which cannot be "
+                f"copied and restored ({error}); name it in exclude."
+            ) from error
+        return kept
 
-    def _take_stamps(self) -> list[object]:
-        versions = map(attrgetter("_version"), self.parameters)
-        return list(zip(versions, map(Tensor.untyped_storage, self.parameters), strict=True))
+    def _prepare(self, at: int, slot: Slot) -> None:
+        """Make the rule's state, or bring it to the parameter's device and sharding."""
+        parameter, context = slot.parameter, slot.context
+        if slot.on_shards and not self.kind.groups:
+            slot.started = slot.on_shards = False
+        context.padding_row = slot.padding_row
+        if not slot.started and self.rule.uses("initial_state"):
+            whole = self._plain_copy(shards.gathered(parameter)) if self._staged else parameter
+            with seeded_for_all_processes("state", whole, context):
+                context.state = dict(self.rule.initial_state(whole.detach(), context))
+        slot.started = True
+        context.state = {key: value.to(parameter.device) for key, value in context.state.items()}
+        if self.kind.groups and not self.kind.gathered and not slot.on_shards:
+            context.state = {k: shards.shard_of(v, parameter) for k, v in context.state.items()}
+            slot.on_shards = True
+        if slot.padding_row is not None:
+            row = slot.padding_row - shards.first_local_row(parameter)
+            if 0 <= row < len(self.kept[at]):
+                self._padding[at] = row
+            if not self.kind.gathered:
+                context.padding_row = self._padding.get(at)
 
-    def draw(self, fill: Fill, generator: torch.Generator) -> None:
+    @property
+    def _staged(self) -> bool:
+        return self.kind.wrapped or bool(self.kind.groups)
+
+    def _plain_copy(self, tensor: Tensor) -> Tensor:
+        return torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
+
+    def _live(self, positions: Sequence[int]) -> list[Tensor]:
+        parameters = [self.parameters[at] for at in positions]
+        return list(map(shards.local, parameters)) if self.kind.groups else parameters
+
+    def means(self, positions: Sequence[int]) -> list[Tensor]:
+        pairs = zip(positions, self._live(positions), strict=True)
+        return [self.kept[at] if at in self.held else weight for at, weight in pairs]
+
+    def find_masks(self) -> None:
+        """Note which parameters have entries such as -inf. This waits for the device."""
+        if not self.kind.wrapped:
+            sizes = norms(self.means(self.everything))
+            large = (sizes < self._mask_size).logical_not().float()
+            found = shards.sum_over(self.kind.groups, large).tolist()
+            self._masked = {at for at, count in enumerate(found) if count}
+
+    @property
+    def _mask_size(self) -> float:
+        return min(_MASK_SIZE, torch.finfo(self.kind.dtype).max / 2)
+
+    def opened(
+        self, positions: Sequence[int], *, write: bool
+    ) -> Iterator[tuple[Sequence[int], Weights]]:
+        """Yield the weights as the rule needs them: plain, whole enough, and without masks.
+
+        With `write`, the rule's changes reach the parameters; without, it sees μ even in a draw.
+        """
+        staged = self.kind.gathered or self.kind.wrapped
+        odd = positions if staged else [at for at in positions if at in self._masked]
+        direct = tuple(at for at in positions if at not in odd) if odd else tuple(positions)
+        if self.kind.groups or (self.held and not write):
+            # FSDP2 may replace a shard's memory, and a process may hold an empty shard.
+            direct = tuple(at for at in direct if self.kept[at].numel())
+            tensors = self._live(direct) if write else self.means(direct)
+            weights = Weights(tensors, [self.slots[at].context for at in direct])
+        elif not (weights := self._cached.get(direct)):  # type: ignore[assignment]
+            weights = Weights(self._live(direct), [self.slots[at].context for at in direct])
+            self._cached[direct] = weights
+        if direct:
+            yield direct, weights
+        for at in odd:
+            yield from self._through_copy(at, write=write)
+
+    def _through_copy(self, at: int, *, write: bool) -> Iterator[tuple[Sequence[int], Weights]]:
+        (part,) = self._live([at]) if write else self.means([at])
+        source = self.as_rule_sees(part, at)
+        copy = self._plain_copy(source)
+        mask = (copy.abs() < self._mask_size).logical_not_()
+        if copy.numel():
+            yield [at], Weights([copy.masked_fill_(mask, 0)], [self.slots[at].context])
+        if write:
+            part.copy_(self.own_part(torch.where(mask, source, copy), at))
+
+    def as_rule_sees(self, part: Tensor, at: int) -> Tensor:
+        if not self.kind.gathered:
+            return part
+        return shards.gathered(shards.sharded_like(part, self.parameters[at]))
+
+    def own_part(self, seen: Tensor, at: int) -> Tensor:
+        return shards.shard_of(seen, self.parameters[at]) if self.kind.gathered else seen
+
+    def keep(self, positions: Sequence[int]) -> None:
         # In this order, an interrupt between any two lines leaves μ within reach.
-        torch._foreach_copy_(self.kept, self._weights())
-        self._stamps = []
-        self.held = True
-        for chunk in self._chunks:
-            fill(chunk.flat_epsilon, generator)
-            torch._foreach_addcmul_(chunk.weights, chunk.sigmas, chunk.epsilons)
-        self._stamps = self._take_stamps()
+        self._copy([self.kept[at] for at in positions], self._live(positions))
+        self.tripwire.disarm()
+        self.held.update(positions)
 
-    def restore(self) -> list[str]:
-        """Put μ back. Return the names of parameters whose changes since the draw that erases."""
-        if not self.held:
-            return []
-        stamps = self._take_stamps()
-        torch._foreach_copy_(self._weights(), self.kept)
-        self.held = False
-        if stamps == self._stamps:
-            return []
-        compared = zip(self.slots, stamps, self._stamps, strict=False)
-        return [slot.name for slot, now, then in compared if now != then]
+    def put_back(self, positions: Sequence[int]) -> None:
+        self._copy(self._live(positions), [self.kept[at] for at in positions])
+        self.held.difference_update(positions)
 
-    def stage_gradients(self) -> Tensor | None:
-        """Gather |g|, where a missing one is 0. Return whether it overflowed, or None if no g."""
-        gradients = list(map(attrgetter("grad"), self.parameters))
-        layouts = set(map(getattr, gradients, ["layout"] * len(gradients), [None] * len(gradients)))
-        if layouts == {torch.strided} and not self.kind.groups:
-            torch._foreach_copy_(self.kept, gradients)
-        else:
-            self._flat_kept.zero_()
-            if layouts == {None}:
-                return None
-            for kept, gradient in zip(self.kept, gradients, strict=True):
-                if gradient is not None:
-                    kept.add_(shards.local(gradient))
-        overflowed = self._flat_kept.abs_().amax().float().isfinite().logical_not()
-        return shards.sum_over(self.kind.groups, overflowed.float())
+    def _copy(self, targets: list[Tensor], sources: list[Tensor]) -> None:
+        if self.kind.wrapped:
+            for target, source in zip(targets, sources, strict=True):
+                target.copy_(source)
+        elif targets:
+            torch._foreach_copy_(targets, sources)
 
-    def follow_gradients(self, beta: Tensor, zeta: Tensor) -> None:
-        """σ ← ζ·(σ + β·|g|), from the staged gradients."""
-        limit = len(self._scratch)
-        parts = zip(self.flat_sigma.split(limit), self._flat_kept.split(limit), strict=True)
-        for sigma, magnitude in parts:
-            growth = self._scratch[: len(sigma)].copy_(magnitude)
-            sigma.add_(growth.nan_to_num_(0.0, 0.0).mul_(beta)).mul_(zeta)
-        self.silence_padding()
+    def holds_mean(self, at: int) -> bool:
+        """Whether somebody has already put μ back, as loading a `state_dict` does."""
+        return not self.kind.wrapped and torch.equal(self._live([at])[0], self.kept[at])
 
-    def squared_means(self) -> Tensor:
-        """Return Σμ² of each whole parameter."""
-        means = self.kept if self.held else self._weights()
-        wide = torch.promote_types(self.kind.dtype, torch.float32)
-        norms = torch.stack(torch._foreach_norm(means, 2, dtype=wide))
-        return shards.sum_over(self.kind.groups, norms.float().square())
+    def spare_padding(self, positions: Sequence[int]) -> None:
+        for at, row in self._padding.items():
+            if at in positions and not self.kind.wrapped:
+                self._live([at])[0][row] = self.kept[at][row]
 
-    def sustained_levels(self, ratio: float) -> tuple[Tensor, ...]:
-        """Return `ratio` times each parameter's rms μ."""
-        return (self.squared_means() / self.sizes).sqrt_().mul_(ratio).unbind()
-
-    def follow_means(self, ratio: float) -> None:
-        torch._foreach_copy_(self.sigmas, self.sustained_levels(ratio))
-        self.silence_padding()
-
-    def silence_padding(self) -> None:
-        if self._padding:
-            torch._foreach_zero_(self._padding)
+    def arm(self, positions: Sequence[int], *, thorough: bool) -> None:
+        self.tripwire.arm(positions, sample=is_readable(self.kept[0]), thorough=thorough)

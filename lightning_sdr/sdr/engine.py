@@ -1,201 +1,288 @@
-"""Draw, restore and update, for `WeightNoise` and the callback alike."""
+"""Keeps, draws and restores, for `WeightNoise` and the callback alike. It knows no rule."""
 
-import math
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from itertools import chain
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.optim import Optimizer
-from torch.utils.hooks import RemovableHandle
+from torch import nn
 
-from lightning_sdr._seeding import derive_seed
-from lightning_sdr.sdr import shards, state
-from lightning_sdr.sdr.bank import Bank
-from lightning_sdr.sdr.layout import build_banks
+from lightning_sdr.sdr import rule_calls, state
+from lightning_sdr.sdr.aliases import Aliases
+from lightning_sdr.sdr.bank import Bank, Kind
+from lightning_sdr.sdr.context import Clock
 from lightning_sdr.sdr.leaks import DerivedWeights, MeansInStateDict
-from lightning_sdr.sdr.rule import Rule
-from lightning_sdr.sdr.selection import Fingerprint, Slot, select
+from lightning_sdr.sdr.rule_calls import Parts, untracked
+from lightning_sdr.sdr.selection import Fingerprint, Selection, Slot
+from lightning_sdr.sdr.streams import is_readable
+
+# Draws whose values are all read back, to find masks and other people's writes.
+_FIRST_AUDITS, _AUDIT_EVERY = 4, 100
+_BEYOND_CHANCE = 12
+
+Ids = Collection[int] | None
 
 
 class Engine:
-    """Where a method takes `optimizer`, an index into `optimizers`, None means all parameters."""
+    """Where a method takes `ids`, those of some parameters, None means all of them.
 
-    def __init__(self, model: nn.Module, rule: Rule, seed: int) -> None:
+    Attributes:
+        watchful: Audit every draw, as others are likely to write to the weights in a step.
+        may_wait: Audits may wait for an accelerator.
+    """
+
+    def __init__(self, model: nn.Module, selection: Selection, seed: int) -> None:
         self.model = model
-        self.rule = rule
-        self.seed = seed
-        self.epoch = 0
-        self.optimizers: Sequence[Optimizer] = ()
+        self.selection = selection
+        self.rule = selection.rule
+        self.clock = Clock(seed)
+        self.watchful = self.may_wait = False
         self.slots: list[Slot] | None = None
-        self.banks: list[Bank] = []
-        self._draws = 0
-        self._owned: list[list[int]] = []
-        self._fingerprint: Fingerprint | None = None
-        self._derived: DerivedWeights | None = None
-        self._hook: RemovableHandle | None = None
+        self._sampled = self._draws = 0
         self._warned = False
+        self._forget_layout()
+
+    def _forget_layout(self) -> None:
+        self.banks: list[Bank] = []
+        self._neighbours: Mapping[int, set[int]] = {}
+        self._fingerprint: Fingerprint | None = None
+        self._derived = DerivedWeights(nn.Module())
+        self._hook = MeansInStateDict(None, (), {})
+        self._drawn: Parts = []
 
     def __getstate__(self) -> dict[str, Any]:
         # Pickling would part the banks' views from the memory that they share.
-        return self.__dict__ | {"banks": [], "_fingerprint": None, "_hook": None}
+        copy = object.__new__(Engine)
+        copy.__dict__.update(self.__dict__)
+        copy._forget_layout()
+        return copy.__dict__
 
     @property
     def held(self) -> bool:
-        return self._hook is not None
+        return any(bank.held for bank in self.banks)
 
     def select(self) -> list[Slot]:
         """Match the globs against the model as it is now, and free the banks."""
         self.release()
         Fingerprint(self.model, ()).reshard()
-        self.slots = select(self.model, self.rule, self.slots)
+        self.slots = self.selection.apply(self.model, self.clock, self.slots)
+        self.rule.check([slot.context for slot in self.slots if self.selection.is_active(slot)])
         return self.slots
 
     def release(self) -> None:
-        """Free everything but σ."""
+        """Free everything but the rule's state."""
         self.restore()
-        self.banks, self._fingerprint = [], None
+        self._forget_layout()
 
     def reset(self) -> None:
-        """Forget σ too."""
+        """Forget the state too."""
         self.release()
-        self.slots, self._draws, self.epoch = None, 0, 0
+        self.slots, self._sampled, self.clock = None, 0, Clock(self.clock.seed)
 
     def refresh(self) -> list[Slot]:
         """Rebuild the banks if the model has changed since they were built."""
         if not self.held:
-            owned = [
-                list(map(id, chain.from_iterable(g["params"] for g in optimizer.param_groups)))
-                for optimizer in self.optimizers
-            ]
-            if self._fingerprint:
-                self._fingerprint.reshard()
-            if not (self._fingerprint and self._fingerprint.matches() and owned == self._owned):
-                # Banks first built during validation must serve training too.
-                with torch.inference_mode(False), torch.no_grad():
-                    slots = self.select()
-                    ids = list(map(set, owned))
-                    self.banks = build_banks(slots, self.rule, ids, self.seed, self.epoch)
-                self._owned, self._derived = owned, DerivedWeights(self.model)
-                self._fingerprint = Fingerprint(self.model, slots)
+            self._reshard()
+            if not (self._fingerprint and self._fingerprint.matches()):
+                with untracked():
+                    self._lay_out(self.select())
         return self.slots or []
 
-    def _banks_of(self, optimizer: int | None) -> list[Bank]:
-        return [b for b in self.banks if optimizer is None or optimizer in b.kind.optimizers]
+    def _lay_out(self, slots: list[Slot]) -> None:
+        active = list(filter(self.selection.is_active, slots))
+        aliases = Aliases(self.model, (slot.parameter for slot in active))
+        members: dict[Kind, list[Slot]] = defaultdict(list)
+        for slot in active:
+            if id(slot.parameter) not in aliases.hosts:
+                members[Kind.of(slot, self.rule.rule_for(slot.parameter.dim()))].append(slot)
+        self.banks = [
+            Bank(kind, self.rule.rule_for(alike[0].parameter.dim()), alike)
+            for kind, alike in members.items()
+        ]
+        for bank in self.banks:
+            if type(bank.kept[0]) is torch.Tensor and not bank.kept[0].is_meta:
+                bank.find_masks()
+        self._neighbours = aliases.neighbours
+        self._hook = MeansInStateDict(self.model, self.banks, aliases.hosts)
+        self._derived = DerivedWeights(self.model)
+        self._fingerprint = Fingerprint(self.model, slots)
+
+    def _reshard(self) -> None:
+        if self._fingerprint:
+            self._fingerprint.reshard()
+
+    def parts(self, ids: Ids = None) -> Parts:
+        """Return those parameters, and any that share their memory, by bank."""
+        if ids is None:
+            return [(bank, bank.everything) for bank in self.banks]
+        reached = set(ids).union(*(near for key, near in self._neighbours.items() if key in ids))
+        found = [
+            (bank, [at for at, p in enumerate(bank.parameters) if id(p) in reached])
+            for bank in self.banks
+        ]
+        return [(bank, positions) for bank, positions in found if positions]
+
+    def _held(self, ids: Ids = None) -> Parts:
+        held = [(bank, sorted(bank.held.intersection(some))) for bank, some in self.parts(ids)]
+        return [(bank, positions) for bank, positions in held if positions]
 
     def _check_not_held(self) -> None:
         if self.held:
             raise RuntimeError("A draw is already held; leave that step or `sampled()` first.")
 
     def draw(self, *key: int | str) -> None:
-        """Set the weights to μ + σ·ε, where ε depends on the seed, the rank and `key` alone."""
+        """Perturb the weights. A parameter's draw depends on the seed, the rank and `key` alone."""
         self._check_not_held()
         self.refresh()
         rank = torch.distributed.get_rank() if torch.distributed.is_initialized() else 0
-        self._hook = self.model.register_state_dict_post_hook(MeansInStateDict(self.banks))
-        with torch.no_grad():
-            for index, bank in enumerate(self.banks):
-                seed = derive_seed(self.seed, rank, index, *key)
-                generator = torch.Generator(bank.kind.device).manual_seed(seed)
-                bank.draw(self.rule.fill_epsilon, generator)
-        torch.clear_autocast_cache()
-
-    def restore(self, optimizer: int | None = None) -> None:
-        """Put μ back, bit for bit. Without a held draw it does nothing."""
-        if self._hook is None:
-            return
-        with torch.no_grad():
-            erased = [name for bank in self._banks_of(optimizer) for name in bank.restore()]
-        if not any(bank.held for bank in self.banks):
-            self._hook.remove()
-            self._hook = None
-            if self._fingerprint:
-                self._fingerprint.reshard()
-        torch.clear_autocast_cache()
-        if self._derived:
-            self._derived.refresh()
-        if erased and not self._warned:
-            self._warned = True
-            warnings.warn(
-                f"{erased[0]!r} was written to while it held noise, and restoring μ erased that; "
-                f"write to it after the optimiser's step, or pass exclude={erased[:3]}.",
-                stacklevel=2,
-            )
+        self.clock.draw = "/".join(map(str, (self.clock.seed, rank, *key)))
+        self._draws += 1
+        self._drawn = self.parts()
+        self._hold(self._drawn, rule_calls.perturb)
 
     @contextmanager
-    def sampled(self) -> Iterator[None]:
-        self._check_not_held()  # Before the `try`, whose restore would end the outer draw.
-        self._draws += 1
+    def deployed(self) -> Iterator[None]:
+        """Hold the weights that will ship."""
+        self._check_not_held()
+        self.refresh()
         try:
-            self.draw("sampled", self._draws)
+            self._hold(self.parts(), rule_calls.deploy)
             yield
         finally:
             self.restore()
 
-    def update(self, grad_scale: float | Tensor = 1.0, optimizer: int | None = None) -> None:
-        """Apply the σ rule once, from `.grad`."""
-        self.restore(optimizer)
-        self.refresh()
-        banks = self._banks_of(optimizer)
-        with torch.no_grad():
-            overflows = [o for bank in banks if (o := bank.stage_gradients()) is not None]
-            if not overflows:
-                return
-            # Tensors carry the decision to skip, since a branch would wait for the device.
-            finite = torch.stack([o.to(overflows[0].device) for o in overflows]).sum() == 0
-            for bank in banks:
-                if bank.kind.sustained:
-                    bank.follow_means(self.rule.ratio_at(self.epoch))
-                    continue
-                factor = self.rule.early_layer_factor if bank.kind.early else 1.0
-                zeta = torch.where(finite, factor * self.rule.zeta_at(self.epoch), 1.0)
-                beta = torch.where(finite, self.rule.beta, 0.0) / grad_scale
-                bank.follow_gradients(
-                    beta.to(bank.kind.device, torch.float32),
-                    zeta.to(bank.kind.device, torch.float32),
-                )
+    def _hold(self, parts: Parts, change: Callable[[Bank, Sequence[int]], None]) -> None:
+        due = self._draws <= _FIRST_AUDITS or self._draws % _AUDIT_EVERY == 0
+        self._hook.install()
+        with untracked():
+            # All are kept before any is changed, as they may overlap.
+            for bank, positions in parts:
+                bank.keep(positions)
+            for bank, positions in parts:
+                if due and self._can_audit(bank):
+                    bank.find_masks()
+                change(bank, positions)
+            for bank, positions in parts:
+                bank.arm(positions, thorough=(due or self.watchful) and self._can_audit(bank))
+        torch.clear_autocast_cache()
 
-    def follow_means(self) -> None:
-        """Set lasting noise to its level at the present weights."""
-        self.refresh()
-        with torch.no_grad():
-            for bank in self.banks:
-                if bank.kind.sustained:
-                    bank.follow_means(self.rule.ratio_at(self.epoch))
+    def _can_audit(self, bank: Bank) -> bool:
+        return self.may_wait or is_readable(bank.kept[0])
 
-    def sigma(self) -> dict[str, Tensor]:
-        return {
-            slot.name: shards.sharded_like(slot.sigma, slot.parameter)
-            for slot in self.refresh()
-            if slot.sigma is not None
-        }
+    def is_disturbed(self, ids: Ids) -> bool:
+        """Whether somebody has written to the held draw."""
+        with untracked():
+            return any(bank.tripwire.touched(positions) for bank, positions in self._held(ids))
+
+    def restore(self, ids: Ids = None) -> Parts:
+        """Put μ back, bit for bit, and return where it was away."""
+        if not self.held or not (parts := self._held(ids)):
+            return []
+        erased: list[str] = []
+        with untracked():
+            try:
+                for bank, positions in () if self._warned else parts:
+                    erased += self._lost_writes(bank, positions)
+            finally:
+                for bank, positions in parts:
+                    bank.put_back(positions)
+        if not self.held:
+            self._hook.remove()
+            self._reshard()
+        torch.clear_autocast_cache()
+        self._derived.refresh()
+        if erased:
+            self._warned = True
+            warnings.warn(
+                f"{erased[0]!r} was written to while it held noise, and restoring μ erased that; "
+                "write to it before training_step or after the optimiser's step, or pass "
+                f"exclude={erased[:3]}.",
+                stacklevel=2,
+            )
+        return parts
+
+    def _lost_writes(self, bank: Bank, positions: Sequence[int]) -> list[str]:
+        if not (touched := bank.tripwire.touched(positions)):
+            return []
+        self.watchful = True
+        return [
+            bank.slots[at].name
+            for at in touched
+            if not (bank.tripwire.is_back(at) or bank.holds_mean(at))
+        ]
+
+    def undo_write_backs(self, *, stepped: bool) -> None:
+        """Somebody who saved a draw and copied it back after `restore` meant to go back to μ."""
+        with untracked():
+            found = [
+                (bank, at)
+                for bank, positions in (self._drawn if self.watchful else ())
+                for at in bank.tripwire.holding_draw([p for p in positions if p not in bank.held])
+            ]
+            noisy = sum(int((bank.parameters[at] != bank.kept[at]).sum()) for bank, at in found)
+            # An optimiser's step may land a few low-precision weights on their draw by chance.
+            if noisy >= (_BEYOND_CHANCE if stepped else 1):
+                for bank, at in found:
+                    bank.put_back([at])
+
+    def end_step(self, *, stepped: bool) -> None:
+        self.restore()
+        self.undo_write_backs(stepped=stepped)
+        self._drawn = []
+
+    def pause(self, ids: Ids) -> Callable[[], None]:
+        """Put μ back for a while. The result repeats the draw, around whatever μ is by then."""
+        parameters = tuple(bank.parameters[at] for bank, some in self._held(ids) for at in some)
+        # A graph that was built at the draw stays valid, as the same values return.
+        with torch.autograd._unsafe_preserve_version_counter(parameters):
+            parts = self.restore(ids)
+
+        def resume() -> None:
+            if parts and not any(bank.held.intersection(some) for bank, some in parts):
+                self._reshard()
+                with torch.autograd._unsafe_preserve_version_counter(parameters):
+                    self._hold(parts, rule_calls.perturb)
+                for bank, _ in parts:
+                    bank.tripwire.accept_versions()
+
+        return resume
+
+    @contextmanager
+    def sampled(self) -> Iterator[None]:
+        self._check_not_held()  # Before the `try`, whose restore would end the outer draw.
+        self._sampled += 1
+        try:
+            self.draw("sampled", self._sampled)
+            yield
+        finally:
+            self.restore()
+            self._drawn = []
+
+    def perturbed_names(self) -> list[str]:
+        return [slot.name for slot in self.slots or () if self.selection.is_active(slot)]
+
+    def sigma(self) -> dict[str, torch.Tensor]:
+        slots = self.refresh()
+        live = rule_calls.sigmas(self.banks)
+        resting = {s.name: state.stored(s, "sigma") for s in slots if "sigma" in s.context.state}
+        sigma = resting | live
+        return {slot.name: sigma[slot.name] for slot in slots if slot.name in sigma}
 
     def summary(self) -> dict[str, float]:
-        """Describe σ over all trainable weights. Under FSDP2 every process must call it."""
         self.refresh()
-        totals = torch.zeros(4, dtype=torch.float64)
-        with torch.no_grad():
-            for bank in self.banks:
-                squares = torch.stack(torch._foreach_norm(bank.sigmas)).square().sum()
-                sums = torch.stack([bank.flat_sigma.sum(), squares])
-                totals[:2] += shards.sum_over(bank.kind.groups, sums).cpu()
-                totals[2] += bank.squared_means().sum().cpu()
-                totals[3] += bank.sizes.sum().cpu()
-        sigma, squared_sigma, squared_mean, count = totals.tolist()
-        return {
-            "zeta": self.rule.zeta_at(self.epoch),
-            "sigma_mean": sigma / count if count else 0.0,
-            "noise_to_weight": math.sqrt(squared_sigma / squared_mean) if squared_mean else 0.0,
-        }
+        figures = self.rule.figures(self.clock)
+        return figures | rule_calls.summary(self.banks) if self.rule.uses("sigma") else figures
 
     def state_dict(self) -> dict[str, Any]:
-        counters = {"seed": self.seed, "draws": self._draws, "epoch": self.epoch}
-        return {"version": state.FORMAT_VERSION, **counters, **state.dump_slots(self.refresh())}
+        slots = self.refresh()
+        epoch = self.clock.epochs if self.clock.epochs % 1 else int(self.clock.epochs)
+        counters = {"seed": self.clock.seed, "draws": self._sampled, "epoch": epoch}
+        return {"version": state.FORMAT_VERSION, **counters, **state.dump_slots(slots)}
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
-        state.check_version(saved)
-        state.load_slots(self.select(), saved)
-        self.seed, self._draws, self.epoch = saved["seed"], saved["draws"], saved["epoch"]
+        state.check_state(saved)
+        state.load_slots(self.select(), saved, needs_state=self.rule.uses("initial_state"))
+        self.clock.seed, self.clock.epochs = saved["seed"], saved["epoch"]
+        self._sampled = saved["draws"]

@@ -1,6 +1,7 @@
 """The two ways in which a draw could outlive its step: `state_dict` and derived weights."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 from torch import Tensor, nn
@@ -9,37 +10,58 @@ from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
 from lightning_sdr.sdr import shards
+from lightning_sdr.sdr.aliases import view_like
 from lightning_sdr.sdr.bank import Bank
 
 
+def _own_tensors(module: nn.Module) -> dict[str, Tensor | None]:
+    return dict(chain(module._parameters.items(), module._buffers.items()))
+
+
 class MeansInStateDict:
-    """A `state_dict` post-hook that puts μ in place of a held draw, under every alias."""
+    """A `state_dict` post-hook that puts μ in place of a held draw.
 
-    def __init__(self, banks: Sequence[Bank] = ()) -> None:
-        self._banks = banks
+    It sits on each module that owns such a tensor, so that a submodule's `state_dict` has it too.
+    """
 
-    def __reduce__(self) -> tuple[Callable[[], "MeansInStateDict"], tuple[()]]:
+    def __init__(
+        self, model: nn.Module | None, banks: Sequence[Bank], hosts: Mapping[int, Tensor]
+    ) -> None:
+        self._places = {id(p): (bank, at) for bank in banks for at, p in enumerate(bank.parameters)}
+        self._hosts = hosts
+        ours = self._places.keys() | hosts.keys()
+        modules = () if model is None else model.modules()
+        self._tables = [
+            module._state_dict_hooks
+            for module in modules
+            if not ours.isdisjoint(map(id, _own_tensors(module).values()))
+        ]
+        self._key = -id(self)  # Torch's own keys count up from 0.
+
+    def __reduce__(self) -> tuple[Callable[..., "MeansInStateDict"], tuple[object, ...]]:
         # A copy of the model has other parameters, and must not drag our buffers along.
-        return MeansInStateDict, ()
+        return MeansInStateDict, (None, (), {})
 
-    def __call__(self, module: nn.Module, state: dict[str, Any], *_: object) -> None:
-        means = {
-            (shards.local(parameter).data_ptr(), parameter.shape): (kept, parameter)
-            for bank in self._banks
-            if bank.held
-            for parameter, kept in zip(bank.parameters, bank.kept, strict=True)
-            if kept.numel()
-        }
-        copies: dict[int, Tensor] = {}
-        for key, value in state.items():
-            # keep_vars=True asks for the live parameter.
-            if not isinstance(value, Tensor) or isinstance(value, nn.Parameter) or value.is_sparse:
+    def install(self) -> None:
+        # A handle for each of a thousand modules would cost as much as their draw.
+        for table in self._tables:
+            table[self._key] = self
+            table.move_to_end(self._key, last=False)  # type: ignore[attr-defined]
+
+    def remove(self) -> None:
+        for table in self._tables:
+            table.pop(self._key, None)
+
+    def __call__(self, module: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
+        for key, tensor in _own_tensors(module).items():
+            # keep_vars=True asks for the live tensor.
+            if tensor is None or state.get(prefix + key, tensor) is tensor:
                 continue
-            if found := means.get((shards.local(value).data_ptr(), value.shape)):
-                kept, parameter = found
-                if id(kept) not in copies:
-                    copies[id(kept)] = shards.sharded_like(kept.clone(), parameter)
-                state[key] = copies[id(kept)]
+            host = self._hosts.get(id(tensor), tensor)
+            bank, at = self._places.get(id(host), (None, 0))
+            if bank and at in bank.held:
+                mean = bank.kept[at] if host is tensor else view_like(tensor, host, bank.kept[at])
+                state[prefix + key] = shards.sharded_like(mean.clone(), tensor)
 
 
 class DerivedWeights:

@@ -1,41 +1,55 @@
 """Which parameters get noise, followed through freezing, pruning, tying and moves."""
 
-from collections.abc import Iterable
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
 from operator import attrgetter, methodcaller
 
+import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
+from torch.nn.modules.conv import _ConvTransposeNd
 from torch.nn.parameter import is_lazy
 from torch.optim.swa_utils import AveragedModel
 
-from lightning_sdr._names import matching, plain_name
+from lightning_sdr._names import as_globs, is_a, matching, plain_name, some_names
 from lightning_sdr.sdr import shards
-from lightning_sdr.sdr.rule import Rule
+from lightning_sdr.sdr.context import Clock, WeightContext
+from lightning_sdr.sdr.rules.base import NoiseRule
+
+Globs = str | Sequence[str] | None
 
 
 @dataclass(eq=False)
 class Slot:
-    """One selected parameter. `sigma` is this process's part, and None until it first trains."""
+    """One selected parameter.
+
+    Attributes:
+        started: Whether `context.state` has been made or loaded.
+        on_shards: Whether that state is this process's part alone.
+    """
 
     parameter: nn.Parameter
+    context: WeightContext
     names: list[str] = field(default_factory=list)
     padding_row: int | None = None
-    early: bool = False
-    sigma: Tensor | None = None
+    started: bool = False
+    on_shards: bool = False
 
     @property
     def name(self) -> str:
-        return self.names[0]
-
-    @property
-    def trainable(self) -> bool:
-        parameter = self.parameter
-        return parameter.requires_grad and not is_lazy(parameter) and parameter.numel() > 0
+        return self.context.name
 
 
-def _floating_parameters(model: nn.Module) -> list[Slot]:
+def _transposed_groups(module: nn.Module, parameter: Tensor) -> int:
+    if isinstance(module, _ConvTransposeNd):
+        return module.groups if len(parameter) == module.in_channels else 0
+    # Hugging Face's Conv1D is a linear layer that stores (input, output).
+    return int(is_a(module, "Conv1D") and parameter.dim() == 2)
+
+
+def _all_parameters(model: nn.Module, clock: Clock) -> list[Slot]:
     slots: dict[int, Slot] = {}
     averages: tuple[str, ...] = ()
     for path, module in model.named_modules(remove_duplicate=False):
@@ -45,46 +59,132 @@ def _floating_parameters(model: nn.Module) -> list[Slot]:
         if prefix.startswith(averages):
             continue
         for key, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
-            if not parameter.is_floating_point():
+            if not (parameter.is_floating_point() or parameter.is_complex()):
                 continue
-            slot = slots.setdefault(id(parameter), Slot(parameter))
             unpruned = key.removesuffix("_orig")
-            if unpruned != key and hasattr(module, f"{unpruned}_mask"):
-                slot.names.append(plain_name(prefix + unpruned))
-            slot.names.append(plain_name(prefix + key))
-            if isinstance(module, nn.Embedding | nn.EmbeddingBag) and unpruned == "weight":
-                slot.padding_row = module.padding_idx
+            keys = (
+                [unpruned, key]
+                if unpruned != key and hasattr(module, f"{unpruned}_mask")
+                else [key]
+            )
+            names = [plain_name(prefix + key) for key in keys]
+            shape = torch.Size() if is_lazy(parameter) else parameter.shape
+            slot = slots.setdefault(
+                id(parameter), Slot(parameter, WeightContext(names[0], shape, clock))
+            )
+            slot.names += names
+            if unpruned == "weight" and len(shape) > 1:
+                slot.context.transposed_groups = _transposed_groups(module, parameter)
+                if isinstance(module, nn.Embedding | nn.EmbeddingBag):
+                    slot.padding_row = module.padding_idx
     return list(slots.values())
 
 
-def select(model: nn.Module, rule: Rule, previous: list[Slot] | None) -> list[Slot]:
-    """Return the matching parameters in registration order, each with the state it had before."""
-    slots = _floating_parameters(model)
-    names = [name for slot in slots for name in slot.names]
+class Selection:
+    """The checked `include`, `exclude` and `frozen`, for one rule."""
 
-    def named_by(argument: str, globs: list[str]) -> set[str]:
+    def __init__(self, rule: NoiseRule, include: Globs, exclude: Globs, frozen: bool) -> None:
+        if not isinstance(rule, NoiseRule):
+            raise ValueError(f"rule must be a NoiseRule, such as RelativeNoise(0.1), got {rule!r}.")
+        self.rule = rule
+        self.include = as_globs("include", include)
+        self.exclude = as_globs("exclude", exclude)
+        self.frozen = bool(frozen)
+
+    def is_active(self, slot: Slot) -> bool:
+        """Whether the parameter is perturbed as things stand."""
+        parameter = slot.parameter
+        dense = not is_lazy(parameter) and parameter.layout == torch.strided
+        wanted = parameter.requires_grad or self.frozen
+        return wanted and dense and parameter.numel() > 0 and parameter.dim() >= self.rule.min_dims
+
+    def _matches(self, model: nn.Module, clock: Clock, *, required: bool) -> list[Slot]:
+        slots = _all_parameters(model, clock)
+        names = [name for slot in slots for name in slot.names]
+
+        def named_by(argument: str, globs: list[str]) -> set[str]:
+            return matching(argument, globs, names, "parameter", required=required)
+
+        included = set(names) if self.include is None else named_by("include", self.include)
+        excluded = named_by("exclude", self.exclude or [])
+        return [
+            slot
+            for slot in slots
+            if included.intersection(slot.names)
+            and excluded.isdisjoint(slot.names)
+            and (is_lazy(slot.parameter) or slot.parameter.dim() >= self.rule.min_dims)
+        ]
+
+    def apply(self, model: nn.Module, clock: Clock, previous: list[Slot] | None) -> list[Slot]:
+        """Return the matching parameters in registration order, each with the state it had."""
         # Only the first selection must match: a run may later remove what a glob named.
-        return matching(argument, globs, names, "parameter", required=previous is None)
-
-    included = set(names) if rule.include is None else named_by("include", rule.include)
-    excluded = named_by("exclude", rule.exclude or [])
-    slots = [s for s in slots if included.intersection(s.names) and excluded.isdisjoint(s.names)]
-
-    if previous is None:
-        if not slots:
-            raise ValueError(
-                f"include={rule.include} and exclude={rule.exclude} leave none of the model's "
-                "floating-point parameters for SDR; select at least one."
-            )
-        for slot in slots[: len(slots) // 2]:
-            slot.early = True
+        matches = self._matches(model, clock, required=previous is None)
+        slots = [slot for slot in matches if slot.parameter.is_floating_point()]
+        if previous is None:
+            if not slots:
+                dims = f" of {self.rule.min_dims} or more dimensions" if self.rule.min_dims else ""
+                raise ValueError(
+                    f"include={self.include} and exclude={self.exclude} leave none of the model's "
+                    f"real floating-point parameters{dims} for weight noise; select at least one."
+                )
+            for slot in slots[: len(slots) // 2]:
+                slot.context.early = True
+            return slots
+        by_identity = {id(slot.parameter): slot for slot in previous}
+        by_name = {slot.name: slot for slot in previous}
+        for slot in slots:
+            if old := by_identity.get(id(slot.parameter), by_name.get(slot.name)):
+                slot.context.early = old.context.early
+                if old.context.shape == slot.context.shape or not old.context.shape:
+                    slot.context.state = old.context.state
+                    slot.started, slot.on_shards = old.started, old.on_shards
         return slots
-    by_identity = {id(slot.parameter): slot for slot in previous}
-    by_name = {slot.name: slot for slot in previous}
-    for slot in slots:
-        if old := by_identity.get(id(slot.parameter), by_name.get(slot.name)):
-            slot.early, slot.sigma = old.early, old.sigma
-    return slots
+
+    def warn_of_gaps(self, model: nn.Module) -> None:
+        """Say what was selected but will not be trained as the user expects."""
+        for message in self._gaps(model, self._matches(model, Clock(0), required=False)):
+            warnings.warn(message, stacklevel=3)
+
+    def _gaps(self, model: nn.Module, slots: list[Slot]) -> Iterator[str]:
+        wanted = [slot for slot in slots if slot.parameter.requires_grad or self.frozen]
+        odd = {
+            "complex": [repr(s.name) for s in wanted if s.parameter.is_complex()],
+            "sparse": [repr(s.name) for s in wanted if s.parameter.layout != torch.strided],
+        }
+        for kind, names in odd.items():
+            if names:
+                yield (
+                    f"Weight noise leaves {some_names(names)} alone, as it does all {kind} "
+                    "parameters; name them in exclude to silence this."
+                )
+        for glob in self.include or ["*"]:
+            hits = [
+                any(matching("include", [glob], slot.names, "", required=False) for slot in some)
+                for some in (slots, wanted)
+            ]
+            if hits == [True, False]:
+                subject = f"include glob {glob!r} matches" if self.include else "The selection has"
+                yield (
+                    f"{subject} only frozen parameters, which get no noise until they are "
+                    "unfrozen; pass frozen=True to perturb them as they are."
+                )
+        selected = {id(slot.parameter) for slot in wanted}
+        if observed := [
+            repr(plain_name(path))
+            for path, module in model.named_modules()
+            if not selected.isdisjoint(map(id, module.parameters(recurse=False)))
+            and any(map(_observes_weights, module.named_children()))
+        ]:
+            yield (
+                f"The quantisation observers of {some_names(observed)} will record the perturbed "
+                "weights, so their scales will be off; exclude those layers, or train for "
+                "quantisation with the rule Rounding instead."
+            )
+
+
+def _observes_weights(child: tuple[str, nn.Module]) -> bool:
+    name, module = child
+    return "weight" in name and (is_a(module, "FakeQuantizeBase") or is_a(module, "ObserverBase"))
 
 
 _tables = attrgetter("_parameters", "_modules")
@@ -99,14 +199,14 @@ class Fingerprint:
         self._sharded = [module for module in self._modules if isinstance(module, FSDPModule)]
         parameters = [slot.parameter for slot in slots]
         self._lazy = list(filter(is_lazy, parameters))
-        self._parameters = [parameter for parameter in parameters if not is_lazy(parameter)]
+        self._parameters = [p for p in parameters if not is_lazy(p) and p.layout == torch.strided]
         self._taken = self._take()
 
     def _take(self) -> list[object]:
-        tables = list(chain.from_iterable(map(_tables, self._modules)))
+        tables = list(filter(None, chain.from_iterable(map(_tables, self._modules))))
         weights = map(shards.local, self._parameters) if self._sharded else self._parameters
         return [
-            *chain.from_iterable(map(methodcaller("keys"), tables[::2])),
+            *chain.from_iterable(tables),
             *map(id, chain.from_iterable(map(_values, tables))),
             *map(attrgetter("requires_grad"), self._parameters),
             *map(Tensor.untyped_storage, weights),

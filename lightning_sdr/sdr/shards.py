@@ -51,5 +51,16 @@ def shard_groups(tensor: Tensor) -> tuple[ProcessGroup, ...]:
 
 def sum_over(groups: tuple[ProcessGroup, ...], value: Tensor) -> Tensor:
     for group in groups:
-        torch.distributed.all_reduce(value, group=group)
+        # With CPU offload the shards are on the CPU, which NCCL cannot reduce.
+        on_gpu = value.is_cpu and torch.distributed.get_backend(group) == "nccl"
+        summed = value.cuda() if on_gpu else value
+        torch.distributed.all_reduce(summed, group=group)
+        value = summed.to(value.device)
     return value
+
+
+def split_axes(tensor: Tensor) -> set[int]:
+    """Return the axes along which processes hold different parts."""
+    if not isinstance(tensor, DTensor):
+        return set()
+    return {getattr(place, "dim", 0) for place in tensor.placements if not place.is_replicate()}

@@ -1,50 +1,73 @@
-"""σ as it is stored: whole CPU tensors and primitives, by parameter name."""
+"""A rule's state as it is stored: whole CPU tensors and primitives, by parameter name."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.nn.parameter import is_lazy
 
+from lightning_sdr._checks import check_version
 from lightning_sdr.sdr import shards
 from lightning_sdr.sdr.selection import Slot
 
 FORMAT_VERSION = 1
 
 
-def check_version(state: Mapping[str, Any]) -> None:
-    version = state.get("version")
-    if not isinstance(version, int):
+def check_state(state: Mapping[str, Any]) -> None:
+    if "version" not in state:
         raise ValueError(f"This is not a saved SDR state: it has no version, only {list(state)}.")
-    if version > FORMAT_VERSION:
-        raise ValueError(
-            f"The saved SDR state has format version {version}, newer than the {FORMAT_VERSION} "
-            "that this release reads; upgrade lightning-sdr."
-        )
+    check_version("The saved SDR state", state["version"], FORMAT_VERSION)
+
+
+def spread_like(sigma: Tensor, shape: torch.Size, padding_row: int | None) -> Tensor:
+    """Give a σ that many weights share their shape, but not their memory."""
+    if sigma.shape == shape:
+        return sigma
+    if padding_row is not None:
+        sigma = sigma.expand(torch.broadcast_shapes(sigma.shape, (shape[0], 1))).clone()
+        sigma[padding_row] = 0
+    return sigma.expand(shape)
+
+
+def stored(slot: Slot, key: str) -> Tensor:
+    value = slot.context.state[key]
+    if slot.on_shards:
+        return shards.sharded_like(value, slot.parameter)
+    if key == "sigma" and slot.context.shape:
+        return spread_like(value, slot.context.shape, slot.padding_row)
+    return value
+
+
+def _saved(slot: Slot, key: str) -> Tensor:
+    value = slot.context.state[key]
+    whole = shards.gathered(stored(slot, key)) if slot.on_shards else value
+    whole = whole.to("cpu", copy=True, memory_format=torch.contiguous_format)
+    if key == "sigma" and slot.context.shape:
+        return spread_like(whole, slot.context.shape, slot.padding_row)
+    return whole
 
 
 def dump_slots(slots: Sequence[Slot]) -> dict[str, Any]:
-    sigma = {
-        slot.name: shards.gathered(shards.sharded_like(slot.sigma, slot.parameter)).to(
-            "cpu", copy=True, memory_format=torch.contiguous_format
-        )
-        for slot in slots
-        if slot.sigma is not None
-    }
+    saved = {slot.name: {key: _saved(slot, key) for key in slot.context.state} for slot in slots}
+    sigma = {name: own.pop("sigma") for name, own in saved.items() if "sigma" in own}
+    others = {name: own for name, own in saved.items() if own}
     return {
         "sigma": sigma,
-        "untrained": [slot.name for slot in slots if slot.sigma is None],
-        "early": [slot.name for slot in slots if slot.early],
-    }
+        "untrained": [name for name in saved if name not in sigma and name not in others],
+        "early": [slot.name for slot in slots if slot.context.early],
+    } | ({"state": others} if others else {})
 
 
-def load_slots(slots: Sequence[Slot], state: Mapping[str, Any]) -> None:
+def load_slots(slots: Sequence[Slot], state: Mapping[str, Any], *, needs_state: bool) -> None:
     """Change nothing unless all of `state` fits."""
-    sigma, early = state["sigma"], set(state["early"])
+    sigma, others, early = state["sigma"], state.get("state", {}), set(state["early"])
+    if not needs_state and not others:
+        return
     by_name = {name: slot for slot in slots for name in slot.names}
     advice = "load it with the model, include and exclude that it was made with"
     saved_names: dict[Slot, str] = {}
-    for name in [*sigma, *state["untrained"]]:
+    for name in [*sigma, *others, *state["untrained"]]:
         if name not in by_name:
             raise ValueError(f"The saved σ has {name!r}, which SDR does not select here; {advice}.")
         parameter = by_name[name].parameter
@@ -58,7 +81,9 @@ def load_slots(slots: Sequence[Slot], state: Mapping[str, Any]) -> None:
         if slot not in saved_names:
             raise ValueError(f"The saved σ lacks the parameter {slot.name!r}; {advice}.")
     for slot, name in saved_names.items():
-        slot.early = name in early
-        slot.sigma = None
-        if name in sigma:
-            slot.sigma = shards.shard_of(sigma[name].to(torch.float32, copy=True), slot.parameter)
+        own = others.get(name, {}) | ({"sigma": sigma[name]} if name in sigma else {})
+        slot.context.early = name in early
+        slot.context.state = {
+            key: value.clone(memory_format=torch.contiguous_format) for key, value in own.items()
+        }
+        slot.started, slot.on_shards = bool(own), False

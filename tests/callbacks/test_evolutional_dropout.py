@@ -111,7 +111,7 @@ def test_format_1_checkpoint_loads():
 
 
 def test_newer_format_is_refused():
-    with pytest.raises(ValueError, match="format 2, but this release reads format 1"):
+    with pytest.raises(ValueError, match="version 2, newer than the 1 that this release reads"):
         EvolutionalDropoutCallback().load_state_dict({"version": 2})
 
 

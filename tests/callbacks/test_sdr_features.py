@@ -2,7 +2,6 @@
 
 import copy
 import warnings
-from functools import partial
 
 import pytest
 import pytorch_lightning
@@ -10,11 +9,9 @@ import torch
 from lightning.pytorch.callbacks import (
     BackboneFinetuning,
     EarlyStopping,
-    EMAWeightAveraging,
     ModelPruning,
 )
 from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy
-from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from lightning_sdr import StochasticDeltaRule
@@ -173,62 +170,9 @@ def test_noise_that_does_nothing_or_too_much_warns_once(settings, epochs, expect
     )
 
 
-def batch_norm_probe():
-    return Probe(standstill, partial(nn.BatchNorm1d, 8))
-
-
-@pytest.mark.parametrize("ending", ["max_epochs", "max_steps", "early"])
-def test_lasting_noise_ends_with_batch_norm_measured_at_the_means(ending):
-    module, seen = batch_norm_probe(), []
-    callbacks = [
-        StochasticDeltaRule(noise_ratio=1.0),
-        on("on_train_epoch_end", lambda _, m: seen.append(m.net[1].running_var.clone())),
-    ]
-    if ending == "early":
-        callbacks.append(on("on_train_epoch_end", lambda t, _: setattr(t, "should_stop", True)))
-    fit(module, *callbacks, **({"max_steps": 8} if ending == "max_steps" else {}))
-
-    oracle, inputs = batch_norm_probe().net, []
-    handle = oracle.register_forward_pre_hook(lambda _, args: inputs.append(args[0]))
-    for index in range(6):
-        loss_of(oracle, index)
-    handle.remove()
-    torch.optim.swa_utils.update_bn(inputs, oracle)
-    torch.testing.assert_close(module.net[1].running_var, oracle[1].running_var)
-    torch.testing.assert_close(module.net[1].running_mean, oracle[1].running_mean)
-    assert module.net[1].momentum == 0.1
-    assert ending == "early" or torch.equal(seen[-1], module.net[1].running_var)
-
-
-def test_a_frozen_batch_norm_keeps_its_statistics():
-    module = batch_norm_probe()
-    module.net[1].eval().num_batches_tracked.fill_(5)
-    fit(module, StochasticDeltaRule(noise_ratio=1.0))
-    assert module.net[1].running_var.eq(1).all()
-
-
-def test_an_average_that_would_overwrite_the_statistics_is_warned_of():
-    with pytest.warns(UserWarning, match=r"weight averaging.*update_bn"):
-        fit(batch_norm_probe(), StochasticDeltaRule(noise_ratio=1.0), EMAWeightAveraging())
-
-
 def test_late_lasting_noise_does_not_depend_on_earlier_saves():
     plain, saved = Probe(), Probe()
     save = on("on_train_epoch_end", lambda trainer, _: trainer.save_checkpoint("early.ckpt"))
     for module, callbacks in ((plain, []), (saved, [save])):
         fit(module, StochasticDeltaRule(noise_ratio=0.3, start_step=8, seed=0), *callbacks)
     torch.testing.assert_close(plain.state_dict(), saved.state_dict(), rtol=0, atol=0)
-
-
-def test_a_failed_batch_norm_pass_warns_and_changes_nothing():
-    class NeedsGradients(Probe):
-        def training_step(self, batch, batch_idx):
-            assert torch.is_grad_enabled(), "no gradients"
-            loss = super().training_step(batch, batch_idx)
-            self.variance = self.net[1].running_var.clone()
-            return loss
-
-    module = NeedsGradients(standstill, partial(nn.BatchNorm1d, 8))
-    with pytest.warns(UserWarning, match=r"(?s)no gradients.*update_bn"):
-        fit(module, StochasticDeltaRule(noise_ratio=1.0))
-    assert torch.equal(module.net[1].running_var, module.variance)

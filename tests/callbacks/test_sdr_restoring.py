@@ -61,9 +61,9 @@ def test_callbacks_listed_earlier_see_the_means(module_class, accumulate):
         module.assert_unmoved(weights_in(saver.best_model_path))
 
 
-@pytest.mark.filterwarnings("ignore:.*fit.ckpt_path=")
+@pytest.mark.filterwarnings("ignore:.*fit.ckpt_path=", "ignore:.*on_before_zero_grad runs")
 @pytest.mark.parametrize("error", [RuntimeError, KeyboardInterrupt])
-@pytest.mark.parametrize("hook", ["on_train_batch_start", "on_before_backward"])
+@pytest.mark.parametrize("hook", ["on_before_zero_grad", "on_before_backward"])
 def test_an_exception_leaves_the_means(error, hook):
     def fail(trainer, module):
         assert not torch.equal(module.net[0].weight, module.first["net.0.weight"])

@@ -1,7 +1,5 @@
 """What keeps a step cheap, checked without a clock."""
 
-import sys
-
 import pytest
 import torch
 from torch import nn
@@ -46,24 +44,6 @@ def test_cuda_never_synchronises(options):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert noise.sigma["0.weight"].is_cuda
-
-
-@pytest.mark.parametrize("options", OPTIONS[:2])
-def test_python_does_the_same_work_for_any_number_of_tensors(options):
-    def lines_run(noise):
-        events = []
-
-        def trace(frame, event, _):
-            events.append(event)
-            return trace if "lightning_sdr" in frame.f_code.co_filename else None
-
-        before = sys.gettrace()
-        sys.settrace(trace)
-        step(noise)
-        sys.settrace(before)
-        return events.count("line")
-
-    assert lines_run(prepared(4, 4, **options)) == lines_run(prepared(100, 4, **options)) > 0
 
 
 class LargestNewTensor(TorchDispatchMode):

@@ -66,7 +66,11 @@ def test_epsilon_has_the_standardised_law(distribution, law):
     drawn = epsilons(distribution)
     assert torch.equal(torch.get_rng_state(), state)
     assert stats.kstest(drawn.double() * law.std() + law.mean(), law.cdf).pvalue > 0.001
-    assert drawn.unique().numel() > 0.9 * len(drawn)
+    # A named law has 65,536 values, of which this many draws are expected to hit 88.2%.
+    expected = (
+        2**16 * (1 - math.exp(-len(drawn) / 2**16)) if type(distribution) is str else len(drawn)
+    )
+    assert drawn.unique().numel() == pytest.approx(expected, rel=0.02)
     assert torch.equal(epsilons(distribution, 50, seed=1), epsilons(distribution, 50, seed=1))
     assert not torch.equal(epsilons(distribution, 50, seed=1), epsilons(distribution, 50, seed=2))
 

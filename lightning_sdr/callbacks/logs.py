@@ -1,4 +1,4 @@
-"""SDR's figures, sent straight to the loggers so that they stay out of the module's results."""
+"""A rule's figures, sent straight to the loggers so that they stay out of the module's results."""
 
 from collections.abc import Mapping
 
@@ -6,22 +6,14 @@ import torch
 from lightning.pytorch import Trainer
 from torch import Tensor
 
+from lightning_sdr.callbacks.internals import logger_step
 from lightning_sdr.sdr import shards
-
-
-def _logger_step(trainer: Trainer) -> int:
-    return trainer.fit_loop.epoch_loop._batches_that_stepped
-
-
-def is_logging_step(trainer: Trainer) -> bool:
-    due = trainer._logger_connector.should_update_logs
-    return due and not trainer.fit_loop._should_accumulate()
 
 
 def log_figures(trainer: Trainer, prefix: str, figures: Mapping[str, float]) -> None:
     metrics = {f"{prefix}/{key}": value for key, value in figures.items()}
     for logger in trainer.loggers:
-        logger.log_metrics(metrics, step=_logger_step(trainer))
+        logger.log_metrics(metrics, step=logger_step(trainer))
     trainer.callback_metrics.update({key: torch.tensor(value) for key, value in metrics.items()})
 
 
@@ -32,4 +24,4 @@ def log_histograms(trainer: Trainer, prefix: str, sigma: Mapping[str, Tensor]) -
         if writer is not None and hasattr(writer, "add_histogram"):
             for name, values in sigma.items():
                 tag = f"{prefix}/sigma/{name}"
-                writer.add_histogram(tag, shards.local(values), _logger_step(trainer))
+                writer.add_histogram(tag, shards.local(values), logger_step(trainer))

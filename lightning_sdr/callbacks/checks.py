@@ -1,6 +1,6 @@
-"""What SDR refuses before the first step, and what it warns of once."""
+"""What weight noise refuses before the first step, and what it warns of once."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from lightning.fabric.utilities.warnings import PossibleUserWarning
 from lightning.pytorch import Trainer
@@ -8,8 +8,10 @@ from lightning.pytorch.utilities import rank_zero_warn
 from torch import nn
 from torch.optim import LBFGS
 
-from lightning_sdr.callbacks.base import is_a
+from lightning_sdr._names import is_a, some_names
+from lightning_sdr.callbacks.internals import callbacks_of
 from lightning_sdr.sdr.bank import Bank
+from lightning_sdr.sdr.rules.base import NoiseRule
 from lightning_sdr.sdr.selection import Slot
 
 _WHAT_WORKS = (
@@ -21,6 +23,12 @@ _REFUSED_STRATEGIES = {
     "XLAFSDPStrategy": "it flattens the parameters",
     "DeepSpeedStrategy": "it hides the gradients",
 }
+_AFTER_BACKWARD = (
+    "on_after_backward",
+    "on_before_optimizer_step",
+    "configure_gradient_clipping",
+    "optimizer_step",
+)
 _PATIENCE_STEPS = 100
 _NEGLIGIBLE_RATIO = 1e-3
 _SWAMPING_RATIO = 1.5
@@ -56,24 +64,27 @@ def check_disjoint(ours: Sequence[Slot], theirs: Sequence[Slot]) -> None:
             )
 
 
+def _overriders(trainer: Trainer, hook: str) -> Iterator[object]:
+    """Yield the module and the callbacks that have code of their own in that hook."""
+    for owner in [trainer.lightning_module, *callbacks_of(trainer)]:
+        home = getattr(getattr(owner, hook, None), "__module__", None) or "lightning."
+        if not home.startswith(("lightning.", "pytorch_lightning.", "lightning_sdr.")):
+            yield owner
+
+
+def others_may_undo_writes(trainer: Trainer) -> bool:
+    """Whether code runs after backward that could put back weights it saved during the draw."""
+    manual = not trainer.lightning_module.automatic_optimization
+    return manual or any(True for hook in _AFTER_BACKWARD for _ in _overriders(trainer, hook))
+
+
 def warn_of_zero_grad_hooks(trainer: Trainer) -> None:
-    module = trainer.lightning_module
-    if not module.automatic_optimization:
-        return
-    for owner in [module, *trainer.callbacks]:  # type: ignore[attr-defined]
-        home = getattr(owner.on_before_zero_grad, "__module__", "") or ""
-        if not home.startswith(("lightning.", "pytorch_lightning.")):
+    if trainer.lightning_module.automatic_optimization:
+        for owner in _overriders(trainer, "on_before_zero_grad"):
             rank_zero_warn(
                 f"{type(owner).__name__}.on_before_zero_grad runs before backward, so it sees "
                 "SDR's noisy weights; update a teacher or an average in on_train_batch_end."
             )
-
-
-def _share_done(trainer: Trainer) -> float:
-    epochs, steps = trainer.max_epochs or -1, trainer.max_steps
-    within = trainer.fit_loop.epoch_loop.batch_progress.current.completed
-    epochs_done = trainer.current_epoch + within / trainer.num_training_batches
-    return max(epochs_done / epochs, trainer.global_step / steps if steps > 0 else 0)
 
 
 class Watch:
@@ -97,9 +108,10 @@ class Watch:
             return
         slots = [slot for bank in banks for slot in bank.slots]
         if self._banks is None:
-            self._without_gradient = slots
+            self._without_gradient = [slot for slot in slots if slot.parameter.requires_grad]
         self._banks = banks
-        if late := _names(slot for slot in slots if id(slot.parameter) in self._unreduced):
+        trained = (slot for slot in slots if slot.parameter.requires_grad)
+        if late := _names(slot for slot in trained if id(slot.parameter) in self._unreduced):
             self._say(
                 "unreduced",
                 f"{late} became trainable after DDP wrapped the model, so gradients, μ and σ there "
@@ -113,6 +125,14 @@ class Watch:
             if self._steps == _PATIENCE_STEPS:
                 self.report_missing_gradients()
 
+    def short_epoch(self, done: int, expected: int) -> None:
+        self._say(
+            "short epoch",
+            f"The epoch ended after {done} of its {expected} batches, before all of SDR's "
+            "updates_per_epoch were made; give every_n_steps, or set limit_train_batches.",
+            PossibleUserWarning,
+        )
+
     def report_missing_gradients(self) -> None:
         if self._steps and (names := _names(self._without_gradient)):
             self._say(
@@ -122,16 +142,15 @@ class Watch:
             )
         self._without_gradient = []
 
-    def judge_noise(self, trainer: Trainer, ratio: float, *, sustained: bool) -> None:
+    def judge_noise(self, rule: NoiseRule, ratio: float, progress: float | None) -> None:
         if ratio > _SWAMPING_RATIO:
-            remedy = "noise_ratio" if sustained else "beta or sigma_init, or set noise_ratio"
             self._say(
                 "swamps",
                 f"SDR's noise swamps the weights (rms σ is {ratio:.2g} times rms μ); "
-                f"lower {remedy}.",
+                f"lower {rule.remedy}.",
                 PossibleUserWarning,
             )
-        elif 0 < ratio < _NEGLIGIBLE_RATIO and not sustained and _share_done(trainer) < 0.5:
+        elif 0 < ratio < _NEGLIGIBLE_RATIO and rule.drains and (progress or 0) < 0.5:
             self._say(
                 "drained",
                 f"SDR's noise has drained to {ratio:.1e} of the weights with most of the run "
@@ -141,5 +160,4 @@ class Watch:
 
 
 def _names(slots: Iterable[Slot]) -> str:
-    names = [repr(slot.name) for slot in slots]
-    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+    return some_names(sorted(repr(slot.name) for slot in slots))

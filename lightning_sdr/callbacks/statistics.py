@@ -1,0 +1,112 @@
+"""Which batches count towards BatchNorm's running statistics. None is ever run again."""
+
+import math
+
+import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.utilities import rank_zero_warn
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _NormBase
+
+from lightning_sdr._checks import check_integer
+from lightning_sdr._names import is_a
+from lightning_sdr.callbacks.internals import callbacks_of
+from lightning_sdr.callbacks.position import Position
+from lightning_sdr.sdr.batch_norm import running_norms
+
+SETTLE_BATCHES = 30
+_MOST_SETTLE_BATCHES = 1_000_000
+_LARGEST_SHARE = 1 / 4
+
+
+class Statistics:
+    """Noise widens the running statistics, so a run ends with some batches that have none.
+
+    Those are averaged from scratch, which leaves nothing of the noisy ones whatever the momentum.
+    The momentum itself stays as it is, since a compiled model would be compiled again for each.
+    """
+
+    def __init__(self, settle_batches: int) -> None:
+        self._settle_batches = check_integer(
+            "settle_batches", settle_batches, 0, _MOST_SETTLE_BATCHES
+        )
+        self._layers: list[_NormBase] = []
+        self._before: list[tuple[_NormBase, list[Tensor]]] = []
+        self._share = 0.0
+        self._settled: int | None = None
+        self.distorted = False
+
+    def begin_run(self, model: nn.Module) -> None:
+        self._layers, self._before, self.distorted = running_norms(model), [], False
+        self._settled = None
+
+    def _training(self) -> list[_NormBase]:
+        return [layer for layer in self._layers if layer.training]
+
+    def settles(self, position: Position) -> bool:
+        """Return whether this batch is among the last, noise-free ones, and weigh it if so."""
+        count = min(self._settle_batches, position.total * _LARGEST_SHARE)
+        if position.left > math.ceil(count) or not self._training():
+            return False
+        if self.distorted:
+            self._settled = 0
+        elif self._settled is None:  # A resumed run may begin among these batches.
+            self._settled = math.ceil(count) - int(position.left)
+        self._settled += 1
+        self._begin_batch(share=1 / self._settled)
+        return True
+
+    def skip_batch(self) -> None:
+        self._begin_batch(share=0)
+
+    def _begin_batch(self, share: float) -> None:
+        """Give this batch at least that share of the statistics; at 0, none at all."""
+        self._share = share
+        self._before = [
+            (layer, [buffer.clone() for buffer in _statistics(layer)])
+            for layer in self._layers
+            if not nn.parameter.is_lazy(layer.running_mean)
+        ]
+
+    @torch.no_grad()
+    def end_batch(self) -> None:
+        for layer, old in self._before:
+            if self._share:
+                _raise_share(layer, old, self._share)
+            else:
+                torch._foreach_copy_(_statistics(layer)[:2], old[:2])
+        self._before = []
+
+    def warn_if_distorted(self, trainer: Trainer) -> None:
+        if not (self._settle_batches and self._training()):
+            return
+        if self.distorted:
+            cause = "the run ended before the noise-free batches that were planned for its end"
+        elif any(is_a(callback, "WeightAveraging") for callback in callbacks_of(trainer)):
+            cause = "weight averaging replaces them with its own"
+        else:
+            return
+        rank_zero_warn(
+            f"BatchNorm's statistics still include the weight noise, as {cause}; call "
+            "lightning_sdr.refresh_batch_norm(model, train_loader), or torch's update_bn."
+        )
+
+
+def _statistics(layer: _NormBase) -> list[Tensor]:
+    buffers = (layer.running_mean, layer.running_var, layer.num_batches_tracked)
+    return [buffer for buffer in buffers if buffer is not None]
+
+
+def _raise_share(layer: _NormBase, old: list[Tensor], share: float) -> None:
+    mean, variance, count = _statistics(layer)
+    passes = (count - old[2]).clamp(min=1)  # InstanceNorm does not count.
+    if layer.momentum is None:
+        taken = passes / count.clamp(min=1)
+    elif layer.momentum:
+        taken = 1 - (1 - layer.momentum) ** passes
+    else:
+        return
+    gain = (share / taken).clamp(min=1)
+    for now, before in ((mean, old[0]), (variance, old[1])):
+        now.copy_(before + (now - before) * gain)
+    variance.clamp_(min=0)

@@ -1,0 +1,77 @@
+"""Distinct tensors that share memory, as after `b.data = a.data`."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from itertools import chain
+
+import torch
+from torch import Tensor, nn
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether its values are what its memory holds, unlike a wrapper subclass's."""
+    dispatch = type(tensor).__torch_dispatch__
+    fake = isinstance(tensor, torch._subclasses.FakeTensor)
+    return tensor.layout == torch.strided and (fake or dispatch is Tensor.__torch_dispatch__)
+
+
+def _span(tensor: Tensor) -> range:
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    first = int(tensor.storage_offset())
+    return range(first, first + last + 1)
+
+
+def is_dense(tensor: Tensor) -> bool:
+    return len(_span(tensor)) == tensor.numel()
+
+
+def _covers(outer: Tensor, inner: Tensor) -> bool:
+    ours, theirs = _span(outer), _span(inner)
+    within = ours.start <= theirs.start and theirs.stop <= ours.stop
+    same_view = ours == theirs and (outer.shape, outer.stride()) == (inner.shape, inner.stride())
+    return same_view or (within and is_dense(outer))
+
+
+class Aliases:
+    """Sorts out which of a model's tensors lie in the memory of the `perturbed` ones.
+
+    Attributes:
+        hosts: By id, each tensor that lies wholly within a perturbed one, and that one. It gets
+            its noise from there.
+        neighbours: By id, the perturbed tensors that a write to that tensor may reach.
+    """
+
+    def __init__(self, model: nn.Module, perturbed: Iterable[Tensor]) -> None:
+        self.hosts: dict[int, Tensor] = {}
+        self.neighbours: dict[int, set[int]] = defaultdict(set)
+        chosen = set(map(id, perturbed))
+        by_storage: dict[object, list[Tensor]] = defaultdict(list)
+        for tensor in chain(model.parameters(), model.buffers()):
+            if not nn.parameter.is_lazy(tensor) and is_plain(tensor) and tensor.numel():
+                by_storage[tensor.untyped_storage(), tensor.dtype].append(tensor)
+        for tensors in by_storage.values():
+            if len(tensors) > 1:
+                self._sort_out(tensors, chosen)
+
+    def _sort_out(self, tensors: list[Tensor], chosen: set[int]) -> None:
+        spans = {id(tensor): _span(tensor) for tensor in tensors}
+        owners: list[Tensor] = []
+        for tensor in sorted(tensors, key=lambda t: (id(t) not in chosen, -t.numel())):
+            ours = spans[id(tensor)]
+            for owner in owners:
+                theirs = spans[id(owner)]
+                if ours.start < theirs.stop and theirs.start < ours.stop:
+                    self.neighbours[id(tensor)].add(id(owner))
+                    self.neighbours[id(owner)].add(id(tensor))
+                    if _covers(owner, tensor):
+                        self.hosts[id(tensor)] = owner
+            if id(tensor) in chosen and id(tensor) not in self.hosts:
+                owners.append(tensor)
+
+
+def view_like(alias: Tensor, host: Tensor, copy_of_host: Tensor) -> Tensor:
+    """Return the part of `copy_of_host` that `alias` is of `host`."""
+    if not is_dense(host):
+        return copy_of_host
+    offset = alias.storage_offset() - host.storage_offset() + copy_of_host.storage_offset()
+    return copy_of_host.as_strided(alias.shape, alias.stride(), offset)

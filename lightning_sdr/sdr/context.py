@@ -1,0 +1,84 @@
+"""What a rule is told about one parameter and about the run."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+
+@dataclass
+class Clock:
+    """Where the run is. All of it follows from counters that a checkpoint holds.
+
+    Attributes:
+        seed: The same on every process.
+        step: Optimiser steps taken so far.
+        epochs: Epochs done, with the present one's share where its length is known.
+        progress: The share of the run that is done, or None if its end is unknown.
+        draw: Names the present draw, with the seed and the rank.
+    """
+
+    seed: int
+    step: int = 0
+    epochs: float = 0
+    progress: float | None = None
+    draw: str = ""
+
+
+@dataclass(frozen=True)
+class RunLength:
+    """How long a run will be; None stands for unknown."""
+
+    batches: int | None = None
+    epochs: float | None = None
+    batches_per_epoch: int | None = None
+
+
+@dataclass(eq=False)
+class WeightContext:
+    """One selected parameter, as a rule sees it.
+
+    Attributes:
+        name: Its name in the model, without the parts that compiling and pruning add.
+        shape: The shape of the whole parameter.
+        clock: The run's `seed`, `step`, `epochs` and `progress`.
+        state: What the rule's `initial_state` returned. It is saved and restored.
+        early: Whether it lies in the first half of the selected tensors.
+        padding_row: An embedding's padding row within the tensor that the rule gets, if any.
+        transposed_groups: 0 if the output channels lie along axis 0; otherwise they lie along
+            axis 1, in this many groups.
+    """
+
+    name: str
+    shape: torch.Size
+    clock: Clock
+    state: dict[str, Tensor] = field(default_factory=dict)
+    early: bool = False
+    padding_row: int | None = None
+    transposed_groups: int = 0
+
+    def by_channel(self, weight: Tensor) -> Tensor:
+        """View `weight` as (group, output channel, input channel, ...)."""
+        if weight.dim() < 2:
+            return weight.view(1, 1, -1)
+        if self.transposed_groups:
+            return weight.unflatten(0, (self.transposed_groups, -1)).transpose(1, 2)
+        return weight.unsqueeze(0)
+
+    def per_channel(self, weight: Tensor, reduce: Callable[[Tensor, list[int]], Tensor]) -> Tensor:
+        """Apply `reduce(values, axes)` to each output channel, in a shape that broadcasts."""
+        channels = self.by_channel(weight)
+        reduced = reduce(channels, list(range(2, channels.dim())))
+        if weight.dim() < 2:
+            return reduced.view(())
+        ones = [1] * (weight.dim() - 2)
+        if not self.transposed_groups:
+            return reduced.reshape(-1, 1, *ones)
+        if self.transposed_groups > 1:
+            reduced = reduced.repeat_interleave(channels.shape[2], 0)
+        return reduced.reshape(len(reduced), -1, *ones)
+
+    def channel_size(self, weight: Tensor) -> int:
+        return math.prod(self.by_channel(weight).shape[2:])

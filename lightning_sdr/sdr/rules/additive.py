@@ -1,0 +1,38 @@
+"""The rules whose draw is μ + σ·ε."""
+
+from abc import abstractmethod
+
+from torch import Tensor
+from typing_extensions import override
+
+from lightning_sdr.sdr.context import WeightContext
+from lightning_sdr.sdr.distributions import Law, checked_law
+from lightning_sdr.sdr.rules.base import NoiseRule
+from lightning_sdr.sdr.weights import Weights
+
+
+class AdditiveNoise(NoiseRule):
+    """A subclass says what σ is, and gets the fast draw."""
+
+    def __init__(self, distribution: Law = "gaussian") -> None:
+        self.distribution = checked_law(distribution)
+
+    @abstractmethod
+    @override
+    def sigma(self, weight: Tensor, context: WeightContext) -> Tensor: ...
+
+    @override
+    def perturb(self, weight: Tensor, context: WeightContext) -> Tensor | None:
+        self._add(Weights([weight], [context]))
+        return None
+
+    @override
+    def perturb_all(self, weights: Weights) -> None:
+        if type(self).perturb is AdditiveNoise.perturb:
+            self._add(weights)
+        else:
+            super().perturb_all(weights)
+
+    def _add(self, weights: Weights) -> None:
+        sigmas = list(map(self.sigma, weights.tensors, weights.contexts))
+        weights.add_noise(sigmas, self.distribution)
