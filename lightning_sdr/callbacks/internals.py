@@ -38,7 +38,7 @@ def batches_begun_in_epoch(trainer: Trainer) -> int:
 
 
 def is_resuming(trainer: Trainer) -> bool:
-    return trainer.fit_loop.restarting
+    return bool(trainer.fit_loop.restarting)
 
 
 def restart_training_batches(trainer: Trainer) -> None:

@@ -42,6 +42,8 @@ class NoisyFit:
     def begin_batch(self, batch_index: int) -> None:
         self._cadence.begin_batch(batch_index)
         self._next_batch = batch_index
+        if batch_index == 0:  # Between epochs is when people mask or prune.
+            self._engine.audit_next_draw()
 
     def _plan_batch(self, batch_index: int) -> None:
         trainer, clock, rule = self._trainer, self._engine.clock, self._engine.rule

@@ -65,7 +65,7 @@ class Statistics:
         self._before = [
             (layer, [buffer.clone() for buffer in _statistics(layer)])
             for layer in self._layers
-            if not nn.parameter.is_lazy(layer.running_mean)
+            if not any(map(nn.parameter.is_lazy, _statistics(layer)))
         ]
 
     @torch.no_grad()

@@ -13,9 +13,7 @@ from lightning_sdr.sdr.rules.base import NoiseRule, seeded_for_all_processes
 from lightning_sdr.sdr.selection import Slot
 from lightning_sdr.sdr.streams import is_readable
 from lightning_sdr.sdr.tripwire import Tripwire, norms
-from lightning_sdr.sdr.weights import Weights
-
-_MASK_SIZE = 1e9
+from lightning_sdr.sdr.weights import MASK_SIZE, Weights
 
 
 class Kind(NamedTuple):
@@ -123,7 +121,7 @@ class Bank:
 
     @property
     def _mask_size(self) -> float:
-        return min(_MASK_SIZE, torch.finfo(self.kind.dtype).max / 2)
+        return min(MASK_SIZE, torch.finfo(self.kind.dtype).max / 2)
 
     def opened(
         self, positions: Sequence[int], *, write: bool

@@ -64,7 +64,7 @@ class WeightContext:
         if weight.dim() < 2:
             return weight.view(1, 1, -1)
         if self.transposed_groups:
-            return weight.unflatten(0, (self.transposed_groups, -1)).transpose(1, 2)
+            return torch.unflatten(weight, 0, (self.transposed_groups, -1)).transpose(1, 2)
         return weight.unsqueeze(0)
 
     def per_channel(self, weight: Tensor, reduce: Callable[[Tensor, list[int]], Tensor]) -> Tensor:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.autograd.grad_mode import _unsafe_preserve_version_counter
 
 from lightning_sdr.sdr import rule_calls, state
 from lightning_sdr.sdr.aliases import Aliases
@@ -168,6 +169,9 @@ class Engine:
                 bank.arm(positions, thorough=(due or self.watchful) and self._can_audit(bank))
         torch.clear_autocast_cache()
 
+    def audit_next_draw(self) -> None:
+        self._draws = min(self._draws, _FIRST_AUDITS - 1)
+
     def _can_audit(self, bank: Bank) -> bool:
         return self.may_wait or is_readable(bank.kept[0])
 
@@ -236,13 +240,13 @@ class Engine:
         """Put μ back for a while. The result repeats the draw, around whatever μ is by then."""
         parameters = tuple(bank.parameters[at] for bank, some in self._held(ids) for at in some)
         # A graph that was built at the draw stays valid, as the same values return.
-        with torch.autograd._unsafe_preserve_version_counter(parameters):
+        with _unsafe_preserve_version_counter(parameters):
             parts = self.restore(ids)
 
         def resume() -> None:
             if parts and not any(bank.held.intersection(some) for bank, some in parts):
                 self._reshard()
-                with torch.autograd._unsafe_preserve_version_counter(parameters):
+                with _unsafe_preserve_version_counter(parameters):
                     self._hold(parts, rule_calls.perturb)
                 for bank, _ in parts:
                     bank.tripwire.accept_versions()

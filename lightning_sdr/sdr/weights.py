@@ -17,6 +17,9 @@ from lightning_sdr.sdr.streams import Stream, stream_for
 _CPU_SCRATCH = 2**16
 _ACCELERATOR_SCRATCH = 2**22
 
+# An entry this large, such as -inf, is a mask and no weight.
+MASK_SIZE = 1e9
+
 Index = tuple[slice, ...]
 
 

@@ -3,6 +3,7 @@
 import os
 import sys
 import warnings
+from functools import partial
 
 import pytest
 import torch
@@ -12,8 +13,15 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 
-from lightning_sdr import EvolutionalDropoutCallback, StochasticDeltaRule, WeightNoise
+from lightning_sdr import (
+    AnalogNoise,
+    EvolutionalDropoutCallback,
+    StochasticDeltaRule,
+    WeightNoise,
+    WeightNoiseCallback,
+)
 from tests.callbacks.sdr_support import Probe, fit, loss_of, on, standstill
+from tests.rules import RULES
 from tests.sdr.test_weight_noise import assert_same, snapshot
 
 NODES = int(os.environ.get("GROUP_WORLD_SIZE", "1"))
@@ -171,6 +179,40 @@ def fsdp_resumes_exactly():
             fsdp(module, callback, save_at(4, path), distributed_checkpoint=distributed, **options)
             runs.append((whole(module.state_dict()), whole(callback.sigma)))
         torch.testing.assert_close(*runs, rtol=0, atol=0)
+
+
+def every_rule_resumes_exactly(train, make):
+    for name, rule in RULES.items():
+        runs = []
+        for options in ({}, {"ckpt_path": "rule.ckpt"}):
+            module = make(partial(torch.optim.SGD, lr=0.01))
+            callback = WeightNoiseCallback(rule)
+            train(module, callback, save_at(4, "rule.ckpt"), max_epochs=1, **options)
+            runs.append(whole(module.state_dict()))
+        assert_same(*runs)
+        assert_same(*from_both(runs[0]))
+        yield name, module
+
+
+def ddp_runs_every_rule():
+    for name, module in every_rule_resumes_exactly(ddp, Probe):
+        same_draw = torch.equal(*from_both(module.draws[0]["net.0.weight"]))
+        assert same_draw == (name in ("rounding", "quantizer")), name
+
+
+def fsdp_runs_every_rule():
+    assert len(list(every_rule_resumes_exactly(fsdp, Sharded))) == len(RULES)
+
+
+def fsdp_rounds_and_clips_as_whole_tensors_do():
+    clipping = [AnalogNoise(0, clip=1.2, clip_per=per) for per in ("channel", "tensor")]
+    for rule in (RULES["rounding"], *clipping):
+        sharded, replicated = Sharded(), Probe()
+        fsdp(sharded, WeightNoiseCallback(rule), max_epochs=1)
+        ddp(replicated, WeightNoiseCallback(rule), max_epochs=1)
+        torch.testing.assert_close(whole(sharded.state_dict()), replicated.state_dict())
+        with WeightNoise(replicated, rule=rule).deployed():
+            torch.testing.assert_close(sharded.used[-1][1], replicated.net[2].weight)
 
 
 def fsdp_skips_an_overflow_on_every_shard():

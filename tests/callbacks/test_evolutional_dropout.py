@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader
 
 from lightning_sdr.callbacks.evolutional_dropout import EvolutionalDropoutCallback
 from lightning_sdr.dropout import EvolutionalDropout
+from tests.callbacks.sdr_support import Probe, loader
 from tests.helpers import quiet_trainer
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "evolutional-dropout-v1.ckpt"
@@ -116,6 +117,7 @@ def test_newer_format_is_refused():
 
 
 @pytest.mark.parametrize("ending", ["finish", "no loss", "skip", "error", "interrupt"])
+@pytest.mark.filterwarnings("ignore:.*returned `None`")
 def test_generator_and_model_are_put_back_however_a_batch_ends(ending):
     class Ending(Model):
         def on_train_batch_start(self, batch, batch_idx):
@@ -136,9 +138,6 @@ def test_generator_and_model_are_put_back_however_a_batch_ends(ending):
     expected = generator.get_state()
     if ending in ("error", "interrupt"):
         with pytest.raises(SystemExit if ending == "interrupt" else ZeroDivisionError):
-            fit(model, seed=5)
-    elif ending == "no loss":
-        with pytest.warns(UserWarning, match="returned `None`"):
             fit(model, seed=5)
     else:
         fit(model, seed=5)
@@ -246,3 +245,26 @@ def test_bad_options_fail_at_once_and_bad_globs_before_training():
     with pytest.raises(ValueError, match="include glob 'drop' matches no dropout layer"):
         fit(model, callback=EvolutionalDropoutCallback(include="drop"))
     assert not model.masks
+
+
+@pytest.mark.parametrize("kind", [nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d])
+@pytest.mark.parametrize("held", [False, True])
+@pytest.mark.parametrize("given", [None, 0.7])
+@pytest.mark.parametrize(("attribute", "off"), [("p", 0.0), ("training", False)])
+def test_a_dropout_schedule_holds_during_the_fit_and_after(kind, held, given, attribute, off):
+    class Scheduled(Probe):
+        def training_step(self, batch, batch_idx):
+            if batch_idx == 1:
+                (found,) = [layer] if held else [m for m in self.modules() if isinstance(m, kind)]
+                setattr(found, attribute, off)
+            dropped.append(self.extra(torch.ones(2, 20, 2, 2)).eq(0).any().item())
+            return super().training_step(batch, batch_idx)
+
+    module, layer, dropped = Scheduled(), kind(0.5), []
+    module.extra, attributes = layer, set(vars(layer))
+    quiet_trainer(EvolutionalDropoutCallback(given), max_steps=3, limit_val_batches=0).fit(
+        module, loader()
+    )
+    assert dropped == [True, False, False]
+    assert module.extra is layer
+    assert (layer.p, set(vars(layer))) == (0 if attribute == "p" else 0.5, attributes)

@@ -6,9 +6,12 @@ from torch import nn
 from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from lightning_sdr import WeightNoise
+from lightning_sdr import AbsoluteNoise, AnalogNoise, RelativeNoise, Rounding, WeightNoise
 
 OPTIONS = [{}, {"noise_ratio": 0.2}, {"distribution": "beta"}]
+RULES = [AbsoluteNoise(0.1), RelativeNoise(0.1, per="channel"), AnalogNoise(0.1)]
+RULES += [Rounding(3, group_size=4, scale_gradient=True)]
+OPTIONS += [{"rule": rule} for rule in RULES]
 
 
 def prepared(layers, width, device="cpu", **options):
@@ -24,6 +27,7 @@ def step(noise, grad_scale=1.0):
     with noise.sampled():
         pass
     noise.update(grad_scale=grad_scale)
+    noise.after_step()
 
 
 @pytest.mark.parametrize("options", OPTIONS)
@@ -31,7 +35,7 @@ def test_no_value_is_read_back_from_the_device(options):
     with FakeTensorMode():
         noise = prepared(2, 8, **options)
         step(noise, torch.full((), 2.0))
-        assert noise.sigma["0.weight"].shape == (8, 8)
+        assert all(sigma.shape[0] == 8 for sigma in noise.sigma.values())
 
 
 @pytest.mark.cuda
@@ -43,7 +47,7 @@ def test_cuda_never_synchronises(options):
         step(noise)
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert noise.sigma["0.weight"].is_cuda
+    assert all(sigma.is_cuda for sigma in noise.sigma.values())
 
 
 class LargestNewTensor(TorchDispatchMode):
@@ -59,7 +63,7 @@ class LargestNewTensor(TorchDispatchMode):
 
 @pytest.mark.parametrize("options", OPTIONS)
 def test_a_step_allocates_nothing_of_the_models_size(options):
-    noise = prepared(1, 1024, **options)
+    noise = prepared(1, 2048, **options)
     with LargestNewTensor() as largest:
         step(noise)
-    assert 0 < largest.size <= 1024**2 / 16
+    assert 0 < largest.size <= 2048**2 / 16

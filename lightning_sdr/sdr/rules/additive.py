@@ -8,7 +8,12 @@ from typing_extensions import override
 from lightning_sdr.sdr.context import WeightContext
 from lightning_sdr.sdr.distributions import Law, checked_law
 from lightning_sdr.sdr.rules.base import NoiseRule
-from lightning_sdr.sdr.weights import Weights
+from lightning_sdr.sdr.weights import MASK_SIZE, Weights
+
+
+def unless_masked(size: Tensor) -> Tensor:
+    """A mask that the engine has not found yet silences the noise, instead of spreading."""
+    return size.where(size < MASK_SIZE, 0.0)
 
 
 class AdditiveNoise(NoiseRule):

@@ -9,7 +9,7 @@ from typing_extensions import override
 
 from lightning_sdr._checks import check_choice, check_number
 from lightning_sdr.sdr.context import WeightContext
-from lightning_sdr.sdr.rules.additive import AdditiveNoise
+from lightning_sdr.sdr.rules.additive import AdditiveNoise, unless_masked
 
 
 def _largest(values: Tensor, axes: list[int]) -> Tensor:
@@ -50,7 +50,7 @@ class AnalogNoise(AdditiveNoise):
 
     @override
     def sigma(self, weight: Tensor, context: WeightContext) -> Tensor:
-        return context.per_channel(weight, _largest).float().mul_(self.ratio)
+        return unless_masked(context.per_channel(weight, _largest).float()).mul_(self.ratio)
 
     @override
     def after_step(self, weight: Tensor, context: WeightContext) -> Tensor | None:

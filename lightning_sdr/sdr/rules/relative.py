@@ -10,7 +10,7 @@ from typing_extensions import override
 
 from lightning_sdr._checks import check_choice, check_number
 from lightning_sdr.sdr.context import Clock, RunLength, WeightContext
-from lightning_sdr.sdr.rules.additive import AdditiveNoise
+from lightning_sdr.sdr.rules.additive import AdditiveNoise, unless_masked
 
 _RAMP_START = 0.1
 
@@ -72,7 +72,7 @@ class RelativeNoise(AdditiveNoise):
             norm, count = context.per_channel(weight, _norm), context.channel_size(weight)
         else:
             norm, count = _norm(weight, None), weight.numel()
-        return norm.mul_(self.ratio_at(context.clock) / math.sqrt(count))
+        return unless_masked(norm).mul_(self.ratio_at(context.clock) / math.sqrt(count))
 
     @override
     def figures(self, clock: Clock) -> dict[str, float]:

@@ -19,7 +19,7 @@ _GROUP_AXIS = 3
 
 
 def _scale(largest: Tensor, bits: int) -> Tensor:
-    return (largest / (2 ** (bits - 1) - 0.5)).clamp_(min=torch.finfo(largest.dtype).tiny)
+    return largest.div(2 ** (bits - 1) - 0.5).clamp_(min=torch.finfo(largest.dtype).tiny)
 
 
 def _to_integers(scaled: Tensor, bits: int) -> Tensor:

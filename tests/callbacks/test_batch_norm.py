@@ -1,0 +1,176 @@
+"""BatchNorm's statistics after lasting noise, with no step, hook or loader run again."""
+
+from functools import partial
+
+import pytest
+import torch
+from lightning.pytorch import LightningModule
+from lightning.pytorch.callbacks import EMAWeightAveraging
+from torch import nn
+from torch.utils.data import DataLoader
+
+from lightning_sdr import (
+    RelativeNoise,
+    Rounding,
+    StochasticDeltaRule,
+    WeightNoiseCallback,
+    refresh_batch_norm,
+)
+from tests.callbacks.sdr_support import on
+from tests.helpers import quiet_trainer
+from tests.sdr.test_weight_noise import assert_same, snapshot
+
+BATCHES = torch.randn(8, 32, 4, generator=torch.Generator().manual_seed(0))
+
+
+class Normed(LightningModule):
+    def __init__(self, momentum=0.1, lr=0.0, manual=False):
+        super().__init__()
+        torch.manual_seed(0)
+        self.net = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4, momentum=momentum))
+        self.lr, self.automatic_optimization, self.features = lr, not manual, []
+
+    def forward(self, batch):
+        return self.net(batch)
+
+    def training_step(self, batch, batch_idx):
+        self.features.append(self.net[0](batch).detach())
+        loss = (self(batch) - batch).square().mean()
+        if self.automatic_optimization:
+            return loss
+        self.zero_grad()
+        self.manual_backward(loss)
+        return self.optimizers().step()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), self.lr)
+
+    def quiet(self):
+        exact = (self.net[0](BATCHES[index % 8]) for index in range(len(self.features)))
+        return list(map(torch.equal, self.features, exact))
+
+    def assert_average_of(self, features):
+        norm, features = self.net[1], torch.stack(list(features)).detach()
+        close = partial(torch.testing.assert_close, rtol=1e-3, atol=1e-4)
+        close(norm.running_mean, features.mean(1).mean(0))
+        close(norm.running_var, features.var(1).mean(0))
+
+
+def train(module, *callbacks, ckpt_path=None, data=None, **options):
+    trainer = quiet_trainer(*callbacks, **{"max_epochs": 4} | options)
+    trainer.fit(module, data or DataLoader(BATCHES, batch_size=None), ckpt_path=ckpt_path)
+    return trainer
+
+
+def lasting(**options):
+    return WeightNoiseCallback(RelativeNoise(1.0), **options)
+
+
+@pytest.mark.parametrize("momentum", [0.1, 0.01, None])
+@pytest.mark.parametrize(
+    ("manual", "options"),
+    [
+        (False, {}),
+        (True, {}),
+        (False, {"max_epochs": -1, "max_steps": 32}),
+        (True, {"max_epochs": 9, "max_steps": 32}),
+        (False, {"max_epochs": -1, "max_steps": 16, "accumulate_grad_batches": 2}),
+    ],
+)
+def test_the_last_batches_are_noise_free_and_make_the_statistics(momentum, manual, options):
+    module = Normed(momentum, manual=manual)
+    train(module, lasting(), **options)
+    assert module.quiet() == [False] * 24 + [True] * 8
+    module.assert_average_of(module.features[24:])
+    assert (module.net[1].momentum, module.net[1].num_batches_tracked) == (momentum, 32)
+
+
+@pytest.mark.parametrize(("batches", "quiet"), [(0, 0), (3, 3)])
+def test_the_switch(batches, quiet):
+    module = Normed()
+    train(module, StochasticDeltaRule(noise_ratio=1.0, settle_batches=batches))
+    assert sum(module.quiet()) == quiet
+
+
+def test_the_papers_rule_and_a_frozen_layer_keep_their_noise_to_the_end():
+    drains, frozen = Normed(), Normed()
+    frozen.net[1].eval()
+    train(drains, StochasticDeltaRule())
+    train(frozen, lasting())
+    assert not any(drains.quiet() + frozen.quiet())
+    assert frozen.net[1].running_var.eq(1).all()
+
+
+def test_two_domains_and_an_evaluation_pass():
+    class Busy(Normed):
+        def training_step(self, batch, batch_idx):
+            self.eval()(batch + 100)
+            self.train()
+            return sum(Normed.training_step(self, batch + shift, 0) for shift in (0, 3))
+
+    module = Busy(momentum=0.001)
+    train(module, lasting())
+    exact = torch.cat([module.net[0](batch + 1.5) for batch in BATCHES])
+    torch.testing.assert_close(module.net[1].running_mean, exact.mean(0), rtol=0, atol=0.01)
+    assert len(module.features) == 64
+    assert all(each.training for each in module.modules())
+
+
+@pytest.mark.parametrize("step", [20, 24, 27])
+def test_a_resume_among_the_last_batches_is_exact(step):
+    class Indexed(Normed):
+        def training_step(self, batch, batch_idx):
+            return super().training_step(BATCHES[batch_idx], batch_idx)
+
+    save = on("on_train_batch_end", lambda t, _: t.global_step == step and t.save_checkpoint("cut"))
+    unbroken, resumed = Indexed(lr=0.05), Indexed(lr=0.05)
+    train(unbroken, lasting(), save)
+    train(resumed, lasting(), ckpt_path="cut")
+    assert_same(resumed.state_dict(), unbroken.state_dict())
+
+
+@pytest.mark.parametrize("ending", ["early", "stream", "average"])
+def test_an_end_that_cannot_be_foreseen_names_the_call_that_mends_it(ending):
+    stop = on("on_train_epoch_end", lambda trainer, _: setattr(trainer, "should_stop", True))
+    extra = {"early": [stop], "stream": [], "average": [EMAWeightAveraging()]}[ending]
+    module, stream = Normed(), (batch for batch in BATCHES)
+    with pytest.warns(UserWarning, match=r"BatchNorm.*refresh_batch_norm\(model, train_loader\)"):
+        train(module, lasting(), *extra, data=stream if ending == "stream" else None)
+    refresh_batch_norm(module, DataLoader(BATCHES, batch_size=None))
+    module.assert_average_of(map(module.net[0], BATCHES))
+
+
+def test_only_the_deployed_width_makes_the_statistics():
+    module, oracle = Normed(), nn.BatchNorm1d(4)
+    train(module, WeightNoiseCallback(Rounding((2, 3, 4), deploy_bits=3)))
+    for features in module.features[1::3]:
+        oracle(features)
+    assert torch.equal(module.net[1].running_var, oracle.running_var)
+
+
+def test_a_refresh_equals_torchs_and_leaves_modes_and_frozen_layers():
+    def make():
+        torch.manual_seed(0)
+        return nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Dropout(), nn.BatchNorm1d(4))
+
+    model, oracle = make(), make()
+    oracle[2].p = 0
+    torch.optim.swa_utils.update_bn(BATCHES, oracle)
+    refresh_batch_norm(model.eval(), [(batch, None) for batch in BATCHES])
+    torch.testing.assert_close(model[3].running_var, oracle[3].running_var)
+    assert not any(each.training for each in model.modules())
+
+    model.train()[3].eval()
+    before = snapshot(model[3].state_dict())
+    refresh_batch_norm(model, [{"x": BATCHES[0]}], forward=lambda batch: model(batch["x"] + 9))
+    assert_same(model[3].state_dict(), before)
+    torch.testing.assert_close(model[1].running_mean, model[0](BATCHES[0] + 9).mean(0).detach())
+
+
+@pytest.mark.parametrize(("batches", "error"), [([], ValueError), ([BATCHES[0], 1], TypeError)])
+def test_a_failed_refresh_changes_nothing(batches, error):
+    module = Normed()
+    before = snapshot(module.state_dict())
+    with pytest.raises(error):
+        refresh_batch_norm(module, batches)
+    assert_same(module.state_dict(), before)

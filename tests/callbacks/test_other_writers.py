@@ -1,0 +1,300 @@
+"""A write by anyone else is kept, or undone with its cause. Noise never ends up in μ."""
+
+import copy
+from functools import partial
+
+import pytest
+import schedulefree
+import torch
+from torch import nn
+
+from lightning_sdr import AbsoluteNoise, StochasticDeltaRule, WeightNoiseCallback
+from tests.callbacks.sdr_support import Probe, fit, loss_of, on, standstill
+from tests.sdr.test_weight_noise import assert_same, snapshot
+
+plain_sgd = partial(torch.optim.SGD, lr=0.1, weight_decay=0.1)
+
+
+class Tilted(Probe):
+    """Its loss is linear in the weights, so noise changes no gradient, however large it is."""
+
+    def __init__(self, optimizer=plain_sgd, manual=False):
+        super().__init__(optimizer)
+        self.automatic_optimization = not manual
+
+    def loss(self, index):
+        self.draws.append(snapshot(self.named_parameters()))
+        slopes = (torch.arange(p.numel()).add(index).cos().view_as(p) for p in self.parameters())
+        return sum((p * slope).sum() for p, slope in zip(self.parameters(), slopes, strict=True))
+
+    def training_step(self, batch, batch_idx):
+        if self.automatic_optimization:
+            return self.loss(batch_idx)
+        self.zero_grad()
+        self.manual_backward(self.loss(batch_idx))
+        return self.finish(batch_idx)
+
+    def finish(self, index):
+        self.optimizers().step()
+
+
+def assert_noise_leaves_no_trace(make, *callbacks, atol=0, steps=12):
+    """Every pass is noisy, each step is counted once, and μ ends as without noise."""
+    control, module = make(), make()
+    callback = StochasticDeltaRule(sigma_init=1.0, beta=0, zeta=1, early_layer_factor=1)
+    fit(control, *callbacks, validate=True)
+    fit(module, callback, *callbacks, validate=True)
+    torch.testing.assert_close(module.state_dict(), control.state_dict(), rtol=0, atol=atol)
+    assert not torch.equal(module.net[2].weight, module.first["net.2.weight"])
+    for ours, theirs in zip(module.draws, control.draws, strict=True):
+        assert 0.5 < (ours["net.0.weight"] - theirs["net.0.weight"]).std() < 1.5
+    assert sum(callback.state_dict()["steps"]) == steps
+
+
+class Sam(torch.optim.Optimizer):
+    """Climbs, takes a second gradient, goes back by a copy or by subtracting, and steps."""
+
+    def __init__(self, parameters, way):
+        super().__init__(parameters, {})
+        self.way, self.weights = way, self.param_groups[0]["params"]
+        self.base = plain_sgd(self.weights)
+
+    @torch.no_grad()
+    def first_step(self):
+        self.saved = [p.data.clone() for p in self.weights]
+        self.climbs = [0.05 * p.grad * p.abs() for p in self.weights]
+        torch._foreach_add_(self.weights, self.climbs)
+        self.zero_grad()
+
+    @torch.no_grad()
+    def second_step(self):
+        for p, saved, climb in zip(self.weights, self.saved, self.climbs, strict=True):
+            p.data = saved if self.way == "rebind" else p.data.sub_(climb)
+        if self.way == "by hand":
+            for p in self.weights:
+                p.data.mul_(0.99).sub_(0.1 * p.grad)
+        else:
+            self.base.step()
+
+    def step(self, closure):
+        if self.weights[0].grad is None:
+            closure()
+        self.first_step()
+        closure()
+        self.second_step()
+        self.zero_grad()
+
+
+@pytest.mark.parametrize("way", ["rebind", "subtract", "by hand"])
+@pytest.mark.parametrize("calls", ["automatic", "closure", "two calls"])
+@pytest.mark.parametrize("raw", [False, True])
+def test_sharpness_aware_minimisation(way, calls, raw):
+    class Climbing(Tilted):
+        def finish(self, index):
+            optimizer = self.optimizers(use_pl_optimizer=not raw)
+            if calls == "closure":
+                optimizer.step(closure=lambda: self.manual_backward(self.loss(index + 1)))
+            else:
+                optimizer.first_step()
+                self.manual_backward(self.loss(index + 1))
+                optimizer.second_step()
+
+    assert_noise_leaves_no_trace(lambda: Climbing(partial(Sam, way=way), calls != "automatic"))
+
+
+def attack(module, way):
+    """Move the matrices, and return what moves them back."""
+    saved = {p: p.data.clone() for p in module.parameters()}
+    state = copy.deepcopy(module.state_dict())
+    for p in saved:
+        p.data.add_(0 if way == "idle" or p.dim() < 2 else 0.25)
+
+    def undo():
+        for p, values in saved.items():
+            if way == "rebind":
+                p.data = values
+            elif way == "subtract":
+                p.data.sub_(0.25 * (p.dim() > 1))
+            elif way != "state_dict":
+                p.data.copy_(values)
+        if way == "state_dict":
+            module.load_state_dict(state)
+
+    return undo
+
+
+@pytest.mark.parametrize("way", ["copy", "rebind", "subtract", "idle", "state_dict"])
+@pytest.mark.parametrize("until", ["finish", "on_after_backward", "on_before_optimizer_step"])
+def test_adversarial_weight_perturbation(way, until):
+    class Attacked(Tilted):
+        def loss(self, index):
+            self.undo = attack(self, way)
+            return super().loss(index)
+
+    def undo(self, *arguments):
+        self.undo()
+        getattr(Tilted, until)(self, *arguments)
+
+    setattr(Attacked, until, undo)
+    assert_noise_leaves_no_trace(lambda: Attacked(manual=until == "finish"), atol=1e-5)
+
+
+def test_a_step_that_is_taken_back():
+    class Trying(Tilted):
+        def finish(self, index):
+            undo = attack(self, "idle")
+            self.optimizers().step()
+            if index % 2:
+                undo()
+
+    assert_noise_leaves_no_trace(lambda: Trying(manual=True))
+
+
+@pytest.mark.parametrize("place", ["module hook", "callback", "training_step"])
+@pytest.mark.parametrize("name", ["AdamWScheduleFree", "SGDScheduleFree"])
+def test_schedule_free_optimisers(place, name):
+    class Switching(Tilted):
+        def on_train_batch_start(self, batch, batch_idx):
+            if place == "module hook":
+                self.optimizers().train()
+
+        def loss(self, index):
+            if place == "training_step":
+                self.optimizers().train()
+            return super().loss(index)
+
+        def on_validation_start(self):
+            self.trainer.optimizers[0].eval()
+
+    switch = on(
+        "on_train_batch_start", lambda t, _: place == "callback" and t.optimizers[0].train()
+    )
+    optimizer = partial(getattr(schedulefree, name), lr=0.1)
+    assert_noise_leaves_no_trace(lambda: Switching(optimizer, place == "training_step"), switch)
+
+
+class Lookahead(torch.optim.Optimizer):
+    """As most wrappers do, it skips `Optimizer.__init__`."""
+
+    def __init__(self, parameters):
+        self.inner, self.count = plain_sgd(parameters), 0
+        self.defaults, self.param_groups = self.inner.defaults, self.inner.param_groups
+        self.state, self.slow = self.inner.state, None
+
+    def zero_grad(self):
+        self.inner.zero_grad()
+
+    def step(self, closure=None):
+        self.slow = self.slow or {p: p.detach().clone() for p in self.param_groups[0]["params"]}
+        self.inner.step(closure)
+        self.count += 1
+        for p, slow in self.slow.items() if self.count % 3 == 0 else ():
+            p.data.copy_(slow.lerp_(p.data, 0.5))
+
+
+@pytest.mark.parametrize("manual", [False, True])
+def test_a_wrapper_optimiser(manual):
+    assert_noise_leaves_no_trace(lambda: Tilted(Lookahead, manual))
+
+
+@pytest.mark.parametrize("manual", [False, True])
+def test_an_optimiser_replaced_during_the_run(manual):
+    class Staged(Tilted):
+        def configure_optimizers(self):
+            return plain_sgd((self.net if self.current_epoch else self.net[2]).parameters())
+
+        def on_train_epoch_start(self):
+            self.zero_grad()
+            self.trainer.strategy.setup_optimizers(self.trainer)
+
+    assert_noise_leaves_no_trace(lambda: Staged(manual=manual))
+
+
+def test_an_optimiser_that_the_trainer_does_not_know():
+    class Private(Tilted):
+        def configure_optimizers(self):
+            self.own = plain_sgd(self.net[0].parameters())
+            return plain_sgd(self.net[2].parameters())
+
+        def finish(self, index):
+            self.own.step()
+            self.optimizers().step()
+
+    assert_noise_leaves_no_trace(lambda: Private(manual=True), steps=24)
+
+
+def test_an_optimisers_method_between_forward_and_backward():
+    class Chatty(torch.optim.SGD):
+        def rate(self):
+            return self.param_groups[0]["lr"]
+
+    class Asking(Probe):
+        def training_step(self, batch, batch_idx):
+            loss = super().training_step(batch, batch_idx)
+            self.optimizers().rate()
+            return loss
+
+    modules = [kind(partial(Chatty, lr=0.05)) for kind in (Probe, Asking)]
+    for module in modules:
+        trainer = fit(module, StochasticDeltaRule(seed=0))
+    assert_same(*(module.state_dict() for module in modules))
+    assert "rate" not in vars(trainer.optimizers[0])
+
+
+@pytest.mark.parametrize(
+    "hook", ["on_train_batch_start", "on_after_backward", "on_before_optimizer_step"]
+)
+def test_a_projection_in_a_hook_is_kept(hook):
+    project = on(hook, lambda _, m: [p.data.clamp_(-0.2, 0.2) for p in m.parameters()])
+    assert_noise_leaves_no_trace(Tilted, project)
+
+
+def test_weights_tied_through_data_under_separate_optimisers():
+    class Tied(Tilted):
+        def __init__(self):
+            super().__init__(manual=True)
+            self.twin = nn.Parameter(torch.empty(0))
+            self.twin.data = self.net[0].weight.data.T
+
+        def configure_optimizers(self):
+            return [plain_sgd([self.twin]), plain_sgd(self.net.parameters())]
+
+        def finish(self, index):
+            for optimizer in self.optimizers():
+                optimizer.step()
+
+    assert_noise_leaves_no_trace(Tied, steps=24)
+
+
+@pytest.mark.parametrize(
+    ("write", "batch"),
+    [
+        (lambda weight: weight.detach().clamp_(-0.1, 0.1), 5),
+        (lambda weight: weight.data.mul_(0.5), 5),
+        (lambda weight: weight.data[3, 2].zero_(), 0),
+    ],
+)
+def test_a_lasting_write_inside_the_step_is_undone_with_its_cause(write, batch):
+    class Writing(Probe):
+        def training_step(self, _, batch_idx):
+            if batch_idx == batch:
+                write(self.net[0].weight)
+            return super().training_step(_, batch_idx)
+
+    module = Writing(standstill)
+    with pytest.warns(UserWarning, match=r"'net\.0\.weight' was written to.*exclude"):
+        fit(module, WeightNoiseCallback(AbsoluteNoise(0.1)), max_epochs=1)
+    module.assert_unmoved()
+
+
+def test_max_norm_only_warns():
+    class Embedded(Probe):
+        def training_step(self, batch, batch_idx):
+            return self.table(torch.tensor([batch_idx])).sum() + loss_of(self.net, batch_idx)
+
+    module = Embedded(standstill)
+    module.table = nn.Embedding(5000, 4, max_norm=0.1)
+    before = snapshot(module.named_parameters())
+    with pytest.warns(UserWarning, match=r"'table\.weight' was written to"):
+        fit(module, StochasticDeltaRule())
+    assert_same(module.named_parameters(), before)

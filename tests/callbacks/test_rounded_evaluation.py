@@ -1,0 +1,116 @@
+"""With `Rounding`, what is watched is what will ship, and checkpoints stay exact."""
+
+import pytest
+import torch
+from lightning.pytorch.callbacks import EMAWeightAveraging, ModelCheckpoint
+
+from lightning_sdr import AnalogNoise, Rounding, WeightNoiseCallback, round_as_trained
+from tests.callbacks.sdr_support import Probe, fit, loader, on, standstill
+from tests.helpers import quiet_trainer
+from tests.sdr.test_rounding import by_torchao
+from tests.sdr.test_weight_noise import assert_same, snapshot
+
+
+class Watched(Probe):
+    def validation_step(self, batch, batch_idx):
+        self.evaluated = self.net[0].weight.clone()
+        super().validation_step(batch, batch_idx)
+
+    def test_step(self, batch, batch_idx):
+        self.evaluated = self.net[0].weight.clone()
+
+    predict_step = test_step
+
+
+@pytest.mark.filterwarnings("ignore:predict returned None", "ignore:Be aware that when using")
+@pytest.mark.parametrize(
+    ("rule", "options", "bits"),
+    [
+        (Rounding((4, 2, 3)), {}, 2),
+        (Rounding((4, 2, 3), deploy_bits=3), {}, 3),
+        (Rounding(2), {"evaluate_rounded": False}, None),
+    ],
+)
+def test_every_kind_of_evaluation(rule, options, bits):
+    module, saver = Watched(), ModelCheckpoint(".", "end")
+    callbacks = [WeightNoiseCallback(rule, **options), saver]
+    trainer = fit(module, *callbacks, validate=True, num_sanity_val_steps=1)
+    exact = snapshot(module.state_dict())
+    assert_same(torch.load(saver.best_model_path, weights_only=True)["state_dict"], exact)
+    expected = by_torchao(exact["net.0.weight"], bits) if bits else exact["net.0.weight"]
+    assert torch.equal(module.evaluated, expected)
+    assert trainer.callbacks == callbacks
+    for stage in ("validate", "test", "predict"):
+        fresh, trainer = Watched(), quiet_trainer(WeightNoiseCallback(rule, **options))
+        getattr(trainer, stage)(fresh, loader(), ckpt_path=saver.best_model_path)
+        assert torch.equal(fresh.evaluated, expected)
+        assert_same(fresh.named_parameters(), exact)
+
+
+def test_validation_does_not_change_training():
+    quiet, watched = Probe(), Probe()
+    fit(quiet, WeightNoiseCallback(Rounding((2, 4))))
+    fit(watched, WeightNoiseCallback(Rounding((2, 4))), validate=True, val_check_interval=2)
+    assert_same(quiet.state_dict(), watched.state_dict())
+
+
+def test_the_widths_change_with_the_optimisers_steps():
+    module = Probe(standstill)
+    fit(module, WeightNoiseCallback(Rounding((2, 3))), accumulate_grad_batches=2, max_epochs=1)
+    for drawn, bits in zip(module.draws, [2, 2, 3, 3, 2, 2], strict=True):
+        assert torch.equal(drawn["net.0.weight"], by_torchao(module.first["net.0.weight"], bits))
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_an_average_is_evaluated_rounded_and_stays_exact(order):
+    module = Watched()
+    fit(
+        module,
+        *[EMAWeightAveraging(decay=0.5), WeightNoiseCallback(Rounding(2))][::order],
+        validate=True,
+    )
+    assert torch.equal(module.evaluated, by_torchao(module.net[0].weight, 2))
+    assert len(module.net[0].weight[0].unique()) == 5
+
+
+def test_an_error_in_validation_leaves_the_exact_weights():
+    module, failure = Probe(standstill), on("on_validation_batch_end", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        fit(module, WeightNoiseCallback(Rounding(2)), failure, validate=True)
+    module.assert_unmoved()
+
+
+@pytest.mark.parametrize("way", ["round_weights", "to_torchao", "checkpoint"])
+def test_exactly_what_was_trained_is_shipped(way):
+    module, callback = Watched(), WeightNoiseCallback(Rounding((3, 4)))
+    module.net[2].requires_grad_(False)
+    fit(module, callback, validate=True).save_checkpoint("end.ckpt")
+    if way == "checkpoint":
+        assert round_as_trained(module, torch.load("end.ckpt", weights_only=True)) == [
+            "net.0.weight"
+        ]
+    else:
+        getattr(callback, way)()
+    assert torch.equal(module.net[0].weight.dequantize(), module.evaluated)
+    assert torch.equal(module.net[2].weight, module.first["net.2.weight"])
+
+
+def test_a_checkpoint_of_another_rule_or_a_quantizer():
+    def saved(rule):
+        fit(Probe(), WeightNoiseCallback(rule), max_steps=1).save_checkpoint("end.ckpt")
+        return torch.load("end.ckpt", weights_only=True)
+
+    assert round_as_trained(Probe(), saved(AnalogNoise(0.1))) == []
+    with pytest.raises(ValueError, match=r"holds no function.*round_weights"):
+        round_as_trained(Probe(), saved(Rounding(quantizer=torch.round)))
+
+
+def test_analog_clipping_comes_before_other_callbacks_look():
+    module, seen = Probe(standstill), []
+    look = on("on_train_batch_end", lambda _, m: seen.append(m.net[0].weight.detach().clone()))
+    callback = WeightNoiseCallback(AnalogNoise(0.1, clip=1.2))
+    fit(module, look, callback, accumulate_grad_batches=2, max_steps=1)
+    bound = 1.2 * seen[0].std(1, keepdim=True)
+    assert torch.equal(seen[0], module.first["net.0.weight"])
+    torch.testing.assert_close(seen[1], seen[0].clamp(-bound, bound))
+    assert not torch.equal(*seen)
