@@ -2,56 +2,69 @@
 
 import argparse
 from collections.abc import Sequence
+from dataclasses import fields
 from typing import Any
 
-from lightning_sdr.experiments import compare
-from lightning_sdr.recipes.files import parse_config
+from lightning_sdr import experiments
+from lightning_sdr.experiments.plan.options import Options, option_names, switch_names
 
 
 def _parser() -> argparse.ArgumentParser:
+    only_flags = sorted(set(option_names("flag")) - set(option_names("file")))
     parser = argparse.ArgumentParser(
         prog="lightning-sdr compare",
         usage="%(prog)s --config RECIPE [--config OVERLAY ...] [--KEY VALUE ...] [options]",
-        description="Train each method beside a control with no noise, and say which ones help. "
+        description="Train each method beside a control with no noise, and say which one to use. "
         "Configs and dotted flags are those of `fit`, and apply to every arm. A config's "
-        "`compare:` section can hold any option but --output, --jobs and --quiet.",
+        f"`compare:` section can hold any option but {', '.join(only_flags)}.",
         allow_abbrev=False,
         exit_on_error=False,
         argument_default=argparse.SUPPRESS,
     )
-    add, switch = parser.add_argument, argparse.BooleanOptionalAction
-    add("--arms", nargs="+", metavar="NAME", help="overlays to set beside the control; a+b stacks")
-    add("--baseline", metavar="ARM", help="the arm to judge against (default: the first)")
-    add("--metric", help="the main metric, without val/ or test/ (default: accuracy)")
-    add("--mode", choices=("min", "max"), help="which way is better, if the name does not tell")
-    add("--seeds", nargs="+", type=int, metavar="N", help="how many (default: 5), or which")
-    add(
-        "--grid", nargs="+", action="extend", metavar="KEY=A,B", help="values to tune each arm over"
-    )
-    add("--tuning_seeds", type=int, metavar="N", help="seeds that try every setting (default: 1)")
-    add("--titrate", nargs="+", type=int, metavar="EPOCHS", help="shorter run lengths to try")
-    add("--bits", nargs="+", type=int, help="also score with weights rounded to these widths")
-    add("--weight_noise", nargs="+", type=float, metavar="SIZE", help="also score under such noise")
-    add("--noise_draws", type=int, metavar="N", help="draws of that noise a run (default: 3)")
-    add("--early_stopping", action=switch, help="also score the weights that validated best")
-    add("--validation_only", action=switch, help="judge on validation data; never read test data")
-    add("--name", help="names the results' folder (default: the configs' names)")
-    add("--output", metavar="DIR", help="where runs and results go (default: comparisons)")
-    add("--jobs", type=int, metavar="N", help="runs to train at once, one device each (default: 1)")
-    add("--quiet", action="store_true", help="print nothing")
+    for option in fields(Options):
+        if option.name in option_names("flag"):
+            switch = (
+                {"action": argparse.BooleanOptionalAction} if option.name in switch_names() else {}
+            )
+            about = option.metadata["about"] + (
+                f" Default: {option.default}." if option.default else ""
+            )
+            parser.add_argument(f"--{option.name}", help=about, **switch, **option.metadata["flag"])
     return parser
+
+
+def _pairs(flag: str, form: str, entries: list[str]) -> dict[str, str]:
+    pairs = {}
+    for entry in entries:
+        key, _, pairs[key] = entry.partition("=")
+        if not pairs[key]:
+            raise ValueError(f"{flag} takes {form}, got {entry!r}.")
+    return pairs
+
+
+def _value(text: str) -> Any:
+    from lightning_sdr.recipes.files import parse_config  # Not needed for --help.
+
+    return parse_config(f"value: {text}")["value"]
 
 
 def _grid(entries: list[str]) -> dict[str, Any]:
     grid = {}
-    for entry in entries:
-        key, _, values = entry.partition("=")
-        if not values:
-            raise ValueError(f"--grid takes KEY=A,B such as model.dropout=0.1,0.3, got {entry!r}.")
-        if values.startswith("[") and values.count("[") == 1:
-            values = values.strip("[]")
-        grid[key] = parse_config(f"values: [{values}]")["values"]
+    for key, values in _pairs("--grid", "KEY=A,B such as model.dropout=0.1,0.3", entries).items():
+        bracketed = values.startswith("[") and values.count("[") == 1
+        grid[key] = _value(values if bracketed else f"[{values}]")
     return grid
+
+
+def _slurm(entries: list[str]) -> dict[str, Any]:
+    pairs = _pairs("--slurm", "KEY=VALUE such as partition=gpu", entries)
+    # Names stay text: a partition may be called `off`, and YAML reads 1:30:00 as a number.
+    return {
+        key.replace("-", "_"): _value(text)
+        if text.isdecimal() or text.startswith(("{", "[")) or text in ("true", "false")
+        else text
+        for key, text in pairs.items()
+    }
 
 
 def main(argv: Sequence[str]) -> None:
@@ -64,6 +77,7 @@ def main(argv: Sequence[str]) -> None:
         options["seeds"] = options["seeds"][0]
     if "arms" in options:
         options["arms"] = [name for names in options["arms"] for name in names.split(",") if name]
-    if "grid" in options:
-        options["grid"] = _grid(options["grid"])
-    compare(["--config" if word == "-c" else word for word in config], **options)
+    for name, read in (("grid", _grid), ("slurm", _slurm)):
+        if name in options:
+            options[name] = read(options[name])
+    experiments.compare(["--config" if word == "-c" else word for word in config], **options)

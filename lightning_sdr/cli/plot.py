@@ -4,17 +4,22 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
-from lightning_sdr.experiments.files import write_text
-from lightning_sdr.experiments.recording import HISTORY_FILE, read_history
-from lightning_sdr.experiments.report import comparison_report, fit_report
-from lightning_sdr.experiments.results import read_results
+from lightning_sdr.experiments.faults import owning_our_faults
 
 
-def _fit_page(history: Path) -> str:
-    folder, config = history.absolute().parent, history.with_name("config.yaml")
+@owning_our_faults()
+def _page(source: Path) -> str:
+    # Imported here, so that --help need not wait for matplotlib.
+    from lightning_sdr.experiments.history import HISTORY
+    from lightning_sdr.experiments.records import RESULTS
+    from lightning_sdr.experiments.report.page import comparison_page, fit_page
+
+    if source.name != "history.json":
+        return comparison_page(RESULTS.read(source))
+    folder, config = source.absolute().parent, source.with_name("config.yaml")
     name = folder.parent.name if folder.match("version_*") else folder.name
-    text = config.read_text(encoding="utf-8-sig") if config.exists() else ""
-    return fit_report(name, read_history(history), text)
+    text = config.read_text(encoding="utf-8-sig", errors="replace") if config.exists() else ""
+    return fit_page(name, HISTORY.read(source), text)
 
 
 def main(argv: Sequence[str]) -> None:
@@ -25,17 +30,19 @@ def main(argv: Sequence[str]) -> None:
     parser.add_argument("--output", type=Path, help="the HTML file (default: beside the input)")
     arguments = parser.parse_args(argv)
 
+    from lightning_sdr.experiments.stored import write_text
+
     path: Path = arguments.path
-    candidates = [path / "results.json", path / HISTORY_FILE] if path.is_dir() else [path]
+    usual = ("history.json", "results.json")
+    candidates = [path / name for name in reversed(usual)] if path.is_dir() else [path]
     source = next((candidate for candidate in candidates if candidate.is_file()), None)
     if source is None:
-        problem = f"holds no {HISTORY_FILE} or results.json" if path.is_dir() else "does not exist"
+        problem = f"holds no {' or '.join(usual)}" if path.is_dir() else "does not exist"
         raise FileNotFoundError(f"{path} {problem}; give the folder that fit or compare printed.")
     # Several results files in one folder each get a page of their own.
-    stem = "report" if source.name in ("results.json", HISTORY_FILE) else source.stem
+    stem = "report" if source.name in usual else source.stem
     output: Path = arguments.output or source.with_name(f"{stem}.html")
     if output.suffix != ".html":
         raise ValueError(f"--output must name an .html file, got {output}.")
-    is_fit = source.name == HISTORY_FILE
-    write_text(output, _fit_page(source) if is_fit else comparison_report(read_results(source)))
+    write_text(output, _page(source))
     print(f"Report: {output}")

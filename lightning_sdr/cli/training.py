@@ -25,7 +25,7 @@ from lightning_sdr.cli.run_folders import (
     is_writer,
     new_folder,
 )
-from lightning_sdr.experiments.recording import Recorder
+from lightning_sdr.experiments.run.recording import Recorder
 from lightning_sdr.recipes import ConfigError, Run, build, describe, resolve
 from lightning_sdr.recipes.checkpoints import replacing
 from lightning_sdr.recipes.errors import is_bad_input

@@ -1,32 +1,37 @@
-"""`compare`: several arms, several seeds, one verdict for each."""
+"""`compare`: plan, run, judge, report."""
 
-import os
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+import inspect
+import textwrap
+from collections.abc import Callable
+from dataclasses import astuple, dataclass, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, ParamSpec
 
 from rich.console import Console
 
-from lightning_sdr._checks import check_integer
-from lightning_sdr.experiments.arms import plan_arms
-from lightning_sdr.experiments.files import write_json, write_text
-from lightning_sdr.experiments.results import assemble
-from lightning_sdr.experiments.runs import Store, digest
-from lightning_sdr.experiments.settings import gather
-from lightning_sdr.experiments.study import Study
-from lightning_sdr.experiments.tables import print_tables, results_csv
-from lightning_sdr.experiments.workers import quiet_lightning
+from lightning_sdr.experiments.faults import owning_our_faults
+from lightning_sdr.experiments.judge.results import judge_study
+from lightning_sdr.experiments.plan.options import Options
+from lightning_sdr.experiments.plan.planning import make_plan
+from lightning_sdr.experiments.records import RESULTS, Plan
+from lightning_sdr.experiments.report import page
+from lightning_sdr.experiments.report.spreadsheet import results_csv
+from lightning_sdr.experiments.report.terminal import advice_text, print_results
+from lightning_sdr.experiments.run.study import carry_out
+from lightning_sdr.experiments.run.tasks import plain_lightning
+from lightning_sdr.experiments.run_spec import digest
+from lightning_sdr.experiments.stored import write_text
 
-_Change = str | os.PathLike[str] | Mapping[str, Any]
+_P = ParamSpec("_P")
 
 
 @dataclass(frozen=True)
 class Comparison:
-    """A finished comparison: the folder with its files, and the contents of results.json."""
+    """A finished comparison: its folder, the contents of results.json, and the advice as text."""
 
     directory: Path
     results: dict[str, Any]
+    advice: str = ""
 
     @property
     def verdicts(self) -> dict[str, str]:
@@ -41,87 +46,47 @@ class Comparison:
         }
 
 
-def compare(
-    config: _Change | Sequence[_Change],
-    *,
-    arms: Sequence[str] | Mapping[str, _Change | Sequence[_Change]] | None = None,
-    baseline: str | None = None,
-    metric: str | None = None,
-    mode: str | None = None,
-    seeds: int | Sequence[int] | None = None,
-    grid: Mapping[str, Sequence[Any]] | Sequence[Mapping[str, Any]] | None = None,
-    tuning_seeds: int | None = None,
-    titrate: Sequence[int] | None = None,
-    bits: Sequence[int] | None = None,
-    weight_noise: Sequence[float] | None = None,
-    noise_draws: int | None = None,
-    early_stopping: bool | None = None,
-    validation_only: bool | None = None,
-    name: str | None = None,
-    output: str | os.PathLike[str] = "comparisons",
-    jobs: int = 1,
-    quiet: bool = False,
-) -> Comparison:
-    """Train each arm with the same seeds, and say whether it differs from the baseline.
-
-    An option left at None comes from the configs' `compare:` section, or else from the default
-    given here.
-
-    Args:
-        config: A config's name or path, a mapping of dotted overrides, or a list of those.
-        arms: Overlays to set beside the control, or a mapping from each arm's name to its
-            overlays and overrides. By default: no noise, dropout, evolutional dropout and SDR.
-        baseline: The arm that the others are judged against; by default the first.
-        metric: The main metric, without its `val/` or `test/`; by default "accuracy".
-        mode: "min" or "max", where the metric's name does not tell.
-        seeds: How many seeds, or which; by default 5.
-        grid: Values to try for each dotted key. Each arm keeps its best on validation data.
-        tuning_seeds: How many of the seeds try every setting; by default 1.
-        titrate: Shorter run lengths to try against the baseline's final validation score.
-        bits: Also score after rounding the weights to each of these widths.
-        weight_noise: Also score under Gaussian weight noise of these sizes, relative to the rms.
-        noise_draws: Draws of that noise for each run; by default 3.
-        early_stopping: Also score the weights that validated best.
-        validation_only: Judge on validation data, and never read test data.
-        name: Names the results' folder; by default the configs' names.
-        output: The folder for results, and for the runs that comparisons share.
-        jobs: Runs to train at once, each in its own process and on one device.
-        quiet: Print neither progress nor tables.
-    """
-    from lightning_sdr.experiments.report import comparison_report  # matplotlib is slow to load.
-
-    check_integer("jobs", jobs, 1)
-    options = {
-        "arms": arms,
-        "baseline": baseline,
-        "metric": metric,
-        "mode": mode,
-        "seeds": seeds,
-        "grid": grid,
-        "tuning_seeds": tuning_seeds,
-        "titrate": titrate,
-        "bits": bits,
-        "weight_noise": weight_noise,
-        "noise_draws": noise_draws,
-        "early_stopping": early_stopping,
-        "validation_only": validation_only,
-        "name": name,
-    }
-    settings, store = gather(config, options), Store(Path(output))
-    with quiet_lightning():
-        base, planned, baseline = plan_arms(settings)
-        study = Study(settings, planned, store, jobs, Console(stderr=True, quiet=quiet))
-        outcomes, measures = study.carry_out()
-    results = assemble(settings, base, planned, baseline, outcomes, measures, store)
-
+def _directory(plan: Plan) -> Path:
     # Whatever changes the results changes their folder, so none are ever overwritten.
-    keys = [[arm.name, *(run.key for run in arm.candidates)] for arm in planned]
-    question = [keys, baseline, settings.seeds, settings.tuning_seeds, settings.titrate]
-    directory = store.root / f"{settings.name}-{digest([question, repr(measures)])[:8]}"
-    write_json(directory / "results.json", results)
+    arms = [[arm.name, *(one.run.key for one in arm.candidates)] for arm in plan.arms]
+    asked = [plan.baseline, plan.seeds, plan.tuning_seeds, plan.titrate, astuple(plan.question)]
+    return plan.output / f"{plan.name}-{digest([arms, asked])[:8]}"
+
+
+@owning_our_faults()
+def _compare(given: dict[str, Any]) -> Comparison:
+    quiet = bool(given.get("quiet"))
+    with plain_lightning():
+        plan = make_plan(given)
+    results = judge_study(carry_out(plan, Console(stderr=True, quiet=quiet)))
+    directory = _directory(plan)
+    RESULTS.write(directory / "results.json", results)
     write_text(directory / "results.csv", results_csv(results))
-    write_text(directory / "report.html", comparison_report(results))
-    console = Console(quiet=quiet, markup=False, highlight=False, emoji=False)
-    print_tables(results, console)
-    console.print(f"Report: {directory / 'report.html'}", soft_wrap=True)
-    return Comparison(directory, results)
+    write_text(directory / "report.html", page.comparison_page(results))
+    print_results(results, directory / "report.html", Console(quiet=quiet))
+    return Comparison(directory, RESULTS.contents(results), advice_text(results))
+
+
+def _taking(options: Callable[_P, Options]) -> Callable[_P, Comparison]:
+    """Give `compare` the signature of `Options`, for type checkers and for `help`."""
+    signature = inspect.signature(options).replace(return_annotation=Comparison)
+
+    def compare(*args: _P.args, **kwargs: _P.kwargs) -> Comparison:
+        """Train each arm with the same seeds, judge it against the baseline, and give advice.
+
+        An option that is left out, or None, comes from the configs' `compare:` section, or else
+        from its default.
+        """
+        return _compare(signature.bind(*args, **kwargs).arguments)
+
+    about = (f"{option.name}: {option.metadata['about']}" for option in fields(Options))
+    lines = [
+        textwrap.fill(line, 96, initial_indent=" " * 4, subsequent_indent=" " * 8) for line in about
+    ]
+    compare.__doc__ = "\n".join([inspect.getdoc(compare) or "", "", "Args:", *lines])
+    compare.__qualname__ = compare.__name__
+    compare.__signature__ = signature  # type: ignore[attr-defined]
+    return compare
+
+
+compare = _taking(Options)

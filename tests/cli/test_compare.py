@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from lightning_sdr.cli import main
+from lightning_sdr.experiments.plan import settings
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 SHORT = ["--config", "quickstart", "--trainer.max_epochs", "1", "--data.train_size=128"]
@@ -21,6 +22,9 @@ def test_compare_writes_its_three_files_and_plot_draws_the_same_report(capsys):
     assert results["arms"][1]["changes"]["sdr.beta"] == 0.2
     assert results["measures"][0]["arms"]["sdr"]["verdict"] in printed.out
     assert str(folder / "report.html") in printed.out
+    assert printed.out.lstrip().startswith(results["advice"][0]["text"])
+    assert printed.err.startswith("6 runs, 1 at a time")
+    assert "on disk" in printed.err
     assert "left)" in printed.err
     assert (folder / "results.csv").read_text().startswith("arm,split,metric")
 
@@ -48,7 +52,8 @@ def test_plot_reads_a_history_of_the_first_format():
         (["compare"], "needs a config"),
         (["compare", *SHORT, "--seeds", "many"], "--seeds: invalid int value"),
         (["compare", *SHORT, "--grid", "model.momentum"], "--grid takes KEY=A,B"),
-        (["compare", *SHORT, "--jobs", "0"], "jobs must be an integer of at least 1"),
+        (["compare", *SHORT, "--jobs", "0"], "jobs must be an integer from 1 to 256"),
+        (["compare", *SHORT, "--slurm", "gpu"], "--slurm takes KEY=VALUE"),
         (["compare", *SHORT, "--model.momentum"], "--model.momentum needs a value"),
         (["plot", "nowhere"], "nowhere does not exist"),
         (["plot", "."], "holds no history.json or results.json"),
@@ -66,3 +71,10 @@ def test_bad_input_gets_one_line(arguments, message, capsys):
         main(arguments)
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
+
+
+def test_a_fault_of_ours_is_not_shown_as_the_users(monkeypatch):
+    # Our own call of this built-in then raises a ValueError.
+    monkeypatch.setattr(settings, "bare_name", int)
+    with pytest.raises(RuntimeError, match="a fault in lightning-sdr"):
+        main(["compare", *SHORT])

@@ -1,6 +1,7 @@
 import pytest
 
-from lightning_sdr.experiments import compare, report
+from lightning_sdr.experiments import compare
+from lightning_sdr.experiments.report import page
 from tests.experiments import own_code
 
 TASK = {
@@ -19,12 +20,36 @@ def events():
 
 
 @pytest.fixture
-def regress(monkeypatch, events):
+def no_page(monkeypatch):
+    monkeypatch.setattr(page, "comparison_page", lambda results: "")
+
+
+@pytest.fixture
+def with_objects(no_page, events):
+    """Compare on the same task, given as factories."""
+
+    def run(**options):
+        factories = {"model": lambda: own_code.Regressor(), "data": lambda: own_code.Sums()}
+        trainer = {"max_epochs": 2, "accelerator": "cpu"} | options.pop("trainer", {})
+        defaults = {"metric": "mse", "seeds": 1, "arms": {"as is": []}, "quiet": True}
+        return compare(trainer=trainer, **factories | defaults | options)
+
+    return run
+
+
+@pytest.fixture
+def regress(no_page, events):
     """Compare on the user's regression task, without spending time on the report."""
-    monkeypatch.setattr(report, "comparison_report", lambda results: "")
 
     def run(*changes, **options):
         defaults = {"metric": "mse", "seeds": 1, "arms": {"none": []}, "quiet": True}
         return compare([TASK, *changes], **defaults | options)
 
     return run
+
+
+NOISY_ARMS = {"none": {"model.rate": 0.0}, "noisy": ["dropout", "sdr"]}
+
+
+def learned(done):
+    return done.results["measures"], [arm["curves"] for arm in done.results["arms"]]

@@ -2,11 +2,14 @@
 
 import os
 import signal
+import subprocess
+import time
 from pathlib import Path
+from uuid import uuid4
 
 import torch
 from lightning.pytorch import LightningDataModule, LightningModule
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import Callback, ModelCheckpoint
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, random_split
 
@@ -32,8 +35,17 @@ class Regressor(LightningModule):
         EVENTS.append(("epoch", self, self.current_epoch))
         if Path(f"interrupt-{self.rate}-{self.current_epoch}").exists():
             raise InterruptedError
-        if Path(f"kill-{self.rate}-{self.current_epoch}").exists():
-            os.kill(os.getpid(), signal.SIGKILL)
+        if (order := Path(f"kill-{self.rate}-{self.current_epoch}")).exists():
+            order.unlink()
+            if job := os.environ.get("SLURM_JOB_ID"):
+                task = os.environ.get("SLURM_ARRAY_TASK_ID")
+                name = f"{os.environ['SLURM_ARRAY_JOB_ID']}_{task}" if task else job
+                subprocess.run(["scancel", name], check=True)
+                time.sleep(10)
+            else:
+                os.kill(os.getpid(), signal.SIGKILL)
+        if Path("epochs").is_dir():  # Other processes' epochs, which EVENTS cannot show.
+            Path("epochs", f"{self.rate}-{self.current_epoch}-{uuid4()}").touch()
 
     def training_step(self, batch, batch_idx):
         EVENTS.append(("batch", self, batch[0]))
@@ -51,6 +63,44 @@ class Regressor(LightningModule):
 
 class Untestable(Regressor):
     test_step = None
+
+
+class Pretrained(Regressor):
+    """Its first layer is the same under every seed, as a loaded one is."""
+
+    def __init__(self):
+        super().__init__()
+        self.network[0].weight.data = torch.linspace(-1, 1, 64).reshape(16, 4)
+
+
+class Walker(LightningModule):
+    """One weight, which starts at 0 and grows by `pace` each epoch. The error is least at 2."""
+
+    def __init__(self, pace: float = 1.0, test_name: str = "test/error"):
+        super().__init__()
+        self.pace, self.test_name = pace, test_name
+        self.weight = nn.Parameter(torch.zeros(1, 1))
+
+    def train_dataloader(self):
+        return DataLoader(torch.zeros(1, 1))
+
+    val_dataloader = test_dataloader = train_dataloader
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=self.pace)
+
+    def on_train_start(self):
+        EVENTS.append(("fit", self, [type(one).__name__ for one in self.trainer.callbacks]))
+
+    def training_step(self, batch, index):
+        return -self.weight.sum()
+
+    def validation_step(self, batch, index):
+        self.log("val/error", (self.weight.sum() - 2).abs())
+
+    def test_step(self, batch, index):
+        EVENTS.append(("tested", self, self.weight.item()))
+        self.log(self.test_name, (self.weight.sum() - 2).abs())
 
 
 class TwoRates(Regressor):
@@ -103,12 +153,13 @@ class Points(Dataset):
 
 
 class Sums(LightningDataModule):
-    def __init__(self, jitter: float = 0.01, notes: Path | None = None):
+    def __init__(self, jitter: float = 0.01, notes: Path | None = None, workers: int = 0):
         super().__init__()
-        self.jitter = jitter
+        self.jitter, self.workers = jitter, workers
 
     def train_dataloader(self):
-        return DataLoader(Points(0, 48, self.jitter), batch_size=16, shuffle=True)
+        points = Points(0, 48, self.jitter)
+        return DataLoader(points, batch_size=16, shuffle=True, num_workers=self.workers)
 
     def val_dataloader(self):
         return DataLoader(Points(1, 32), batch_size=32)
@@ -138,3 +189,13 @@ class SplitAtRandom(LightningDataModule):
 
     def test_dataloader(self):
         return DataLoader(self.parts[2], batch_size=16)
+
+
+class Slices(Callback):
+    """Sends SIGTERM, as `timeout` does, in a second epoch, if told to."""
+
+    def on_train_batch_start(self, trainer, module, batch, index):
+        EVENTS.append(("step", module, trainer.current_epoch))
+        if trainer.current_epoch == 1 and (order := Path("time-is-up")).exists():
+            order.unlink()
+            os.kill(os.getpid(), signal.SIGTERM)

@@ -1,22 +1,26 @@
 """From what a user writes to the arms' configs, with no training."""
 
 import re
+import shlex
 from pathlib import Path
 
 import pytest
+import torch
 
 from lightning_sdr.data import DigitsDataModule
-from lightning_sdr.experiments.arms import plan_arms
 from lightning_sdr.experiments.metrics import bare_name, known_mode
-from lightning_sdr.experiments.settings import gather
+from lightning_sdr.experiments.plan.options import Options
+from lightning_sdr.experiments.plan.placement import place
+from lightning_sdr.experiments.plan.planning import make_plan
 from lightning_sdr.models import LitMLP
+from lightning_sdr.recipes import resolve
 from tests.experiments import own_code
 from tests.experiments.conftest import TASK
 
 
 def plan(config, **options):
-    _, arms, _ = plan_arms(gather(config, options))
-    return {arm.name: arm.candidates for arm in arms}
+    arms = make_plan({"config": config, **options}).arms
+    return {arm.name: [candidate.run for candidate in arm.candidates] for arm in arms}
 
 
 def model(run):
@@ -42,14 +46,61 @@ def test_the_documented_file_states_a_whole_comparison_even_as_windows_saves_it(
     page = (Path(__file__).parents[2] / "docs" / "compare.md").read_text(encoding="utf-8")
     text = re.search(r"```yaml\n(.*?)```", page, re.DOTALL)[1].replace("0.003", "3e-3")
     Path("study.yaml").write_text(text, encoding="utf-8-sig", newline="\r\n")
-    settings = gather(["study.yaml", {"trainer.max_epochs": 7}], {"seeds": 3})
-    assert (settings.name, settings.seeds, settings.bits) == ("study", [0, 1, 2], [4, 3])
-    base, (none, _, sustained, adam), baseline = plan_arms(settings)
-    assert (base["trainer"]["max_epochs"], baseline) == (7, "none")
-    assert base["data"]["init_args"]["label_noise"] == 0.3
-    assert [model(run)["weight_decay"] for run in none.candidates] == [0.0001, 0.003]
-    assert [run.config["sdr"]["noise_ratio"] for run in sustained.candidates] == [0.3, 0.6]
-    assert adam.candidates[1].config["optimizer"]["init_args"]["lr"] == 0.003
+    made = make_plan({"config": ["study.yaml", {"trainer.max_epochs": 7}], "seeds": 3})
+    assert (made.name, made.seeds, made.question.bits) == ("study", [0, 1, 2], [4, 3])
+    assert (made.config["trainer"]["max_epochs"], made.baseline) == (7, "none")
+    assert made.config["data"]["init_args"]["label_noise"] == 0.3
+    none, _, sustained, adam = ([one.run for one in arm.candidates] for arm in made.arms)
+    assert [model(run)["weight_decay"] for run in none] == [0.0001, 0.003]
+    assert [run.config["sdr"]["noise_ratio"] for run in sustained] == [0.3, 0.6]
+    assert adam[1].config["optimizer"]["init_args"]["lr"] == 0.003
+
+
+@pytest.mark.parametrize(
+    ("model_class", "options", "expected"),
+    [
+        (own_code.Regressor, {}, ["half_xavier", "reference", 0.3]),
+        (own_code.Pretrained, {}, [0, 0, 0.1]),
+        (own_code.Pretrained, {"pretrained": False}, ["half_xavier", "reference", 0.3]),
+    ],
+)
+def test_trained_weights_do_not_get_a_new_models_sigma(model_class, options, expected):
+    arms = plan(TASK | {"model": model_class}, metric="mse", **options)
+    paper, lasting = (arms[name][0].config["sdr"] for name in ("sdr", "sdr-sustained"))
+    assert [paper["sigma_init"], lasting["sigma_init"], lasting["noise_ratio"]] == expected
+
+
+def test_bits_add_an_arm_that_trains_for_them_unless_the_arms_are_named():
+    made = make_plan({"config": "bn-comparison-cifar10", "bits": [4, 2], "group_size": 32})
+    (candidate,) = made.arms[-1].candidates
+    (callback,) = candidate.run.config["trainer"]["callbacks"]
+    rule = callback["init_args"]["rule"]["init_args"]
+    assert (made.arms[-1].name, list(rule["bits"]), rule["group_size"]) == ("rounding", [2, 4], 32)
+    assert list(plan("quickstart", arms=["sdr"], bits=[4])) == ["none", "sdr"]
+
+
+def test_the_advised_command_gives_the_arms_own_config():
+    config = ["quickstart", {"model.hidden_sizes": [8]}, "--sdr.beta=0.2"]
+    for arm in make_plan({"config": config, "arms": ["sdr+dropout"]}).arms:
+        (candidate,) = arm.candidates
+        program, command, *arguments = shlex.split(candidate.usage)
+        assert (program, command) == ("lightning-sdr", "fit")
+        assert resolve(arguments) == candidate.run.config
+
+
+@pytest.mark.parametrize(
+    ("devices", "gpus"), [("auto", [0, 1, 2, 3]), (2, [0, 1]), ([1, 3], [1, 3]), ([2], [2])]
+)
+def test_each_of_the_users_gpus_gets_a_process_and_the_batch_size_is_mentioned(
+    devices, gpus, monkeypatch
+):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
+    notes = []
+    placement = place(Options(), {"accelerator": "auto", "devices": devices}, notes)
+    assert (placement.gpus, placement.jobs) == (gpus, len(gpus))
+    assert any("accumulate_grad_batches" in note for note in notes) == (len(gpus) > 1)
+    with pytest.raises(ValueError, match=r"GPUs here are \[0, 1, 2, 3\]"):
+        place(Options(), {"accelerator": "gpu", "devices": [4]}, notes)
 
 
 def test_an_arms_grid_multiplies_the_shared_one():
@@ -79,7 +130,8 @@ def test_a_shared_grid_over_a_users_rate_leaves_the_control_without_dropout():
 def test_our_model_without_a_recipe_is_taken_as_written():
     task = {"model": LitMLP, "data": DigitsDataModule, "model.dropout": 0.5}
     off = {name: run.dropout_off for name, (run,) in plan(task).items()}
-    assert off == {"none": True, "dropout": False, "evolutional-dropout": False, "sdr": True}
+    assert [name for name in off if not off[name]] == ["dropout", "evolutional-dropout"]
+    assert [name for name in off if off[name]] == ["none", "sdr", "sdr-sustained"]
 
 
 @pytest.mark.parametrize(
@@ -88,10 +140,22 @@ def test_our_model_without_a_recipe_is_taken_as_written():
         ([], {}, "needs a config"),
         ("quickstart", {"arms": ["sdrr"]}, "did you mean 'sdr'"),
         ("quickstart", {"baseline": "control"}, "baseline must be one of 'none', 'dropout'"),
-        ("quickstart", {"seeds": 0}, "seeds must be an integer of at least 1"),
+        ("quickstart", {"seeds": 0}, "seeds must be an integer from 1 to 1,000"),
+        ("quickstart", {"seeds": range(10**12)}, "number of seeds must be"),
+        ("quickstart", {"noise_draws": 101}, "noise_draws must be an integer from 1 to 100"),
+        ("quickstart", {"jobs": 10**6}, "jobs must be an integer from 1 to 256"),
+        ("quickstart", {"weight_noise": range(1, 99)}, "weight_noise takes at most 32"),
+        ("quickstart", {"grid": {k: [1] * 99 for k in "abcdef"}}, "at most 1,000 are tried"),
+        ("quickstart", {"seeds": 1000, "titrate": range(1, 9)}, "45,000 runs, and at most"),
+        ("quickstart", {"group_size": 32}, "group_size needs bits"),
+        ("quickstart", {"model": own_code.Regressor}, "not both"),
+        (["quickstart", "{compare: {arms: {off: [], on: [sdr]}}}"], {}, "put the name in quotes"),
+        (["quickstart", "{compare: {baseline: no}}"], {}, "put the name in quotes"),
+        (["quickstart", "{compare: {jobs: 2}}"], {}, "jobs cannot stand in a config"),
+        (["quickstart", {"trainer.num_nodes": 2}], {}, "one device.*--slurm"),
         ("quickstart", {"seeds": [1, 1]}, "distinct seeds"),
-        ("quickstart", {"seeds": 2, "tuning_seeds": 3}, r"tuning_seeds must be .* \[1, 2\]"),
-        ("quickstart", {"bits": [1]}, "bits must be an integer of at least 2"),
+        ("quickstart", {"seeds": 2, "tuning_seeds": 3}, "tuning_seeds must be .* from 1 to 2"),
+        ("quickstart", {"bits": [1]}, "bits must be an integer from 2 to 24"),
         ("quickstart", {"weight_noise": [-0.1]}, "weight_noise must be a finite number above 0"),
         ("quickstart", {"metric": "score"}, "--mode min or --mode max"),
         ("quickstart", {"name": "../up"}, "usable as a folder's name"),
@@ -126,5 +190,5 @@ def test_a_metric_is_found_under_its_usual_spellings(name):
 
 
 def test_a_direction_is_guessed_only_where_the_name_is_clear():
-    names = ["top5_accuracy", "MSE", "top1_error", "glossary"]
-    assert [known_mode(name) for name in names] == ["max", "min", None, None]
+    names = ["top5_accuracy", "MSE", "top1_error", "glossary", "neg_mse", "dice", "dice_loss"]
+    assert [known_mode(name) for name in names] == ["max", "min", None, None, None, "max", "min"]

@@ -5,8 +5,10 @@ from pathlib import Path
 
 import pytest
 import torch
+from scipy import stats
+from torchao.quantization import IntxWeightOnlyConfig, PerAxis, PerGroup, quantize_
 
-from lightning_sdr.experiments.perturbations import round_weights
+from lightning_sdr.experiments.run import scoring
 from tests.experiments import own_code
 from tests.experiments.own_code import Points, Regressor
 
@@ -32,17 +34,22 @@ def error_on_test_data(model):
 
 def test_default_arms_share_weights_and_batches_and_only_two_keep_dropout(regress, events):
     done = regress(arms=None, seeds=2)
-    assert list(done.verdicts) == ["dropout", "evolutional-dropout", "sdr"]
+    assert list(done.verdicts) == ["dropout", "evolutional-dropout", "sdr", "sdr-sustained"]
     fits = events("fit")
-    assert [module.dropout.p for module, _ in fits] == [0, 0.5, 0.5, 0] * 2
+    assert [module.dropout.p for module, _ in fits] == [0, 0.5, 0.5, 0, 0] * 2
     seen = [torch.cat([x for owner, x in events("batch") if owner is module]) for module, _ in fits]
-    for index in (1, 2, 3):
+    for index in (1, 2, 3, 4):
         assert torch.equal(fits[index][1], fits[0][1])
         assert torch.equal(seen[index], seen[0])
-    assert not torch.equal(fits[4][1], fits[0][1])
-    assert not torch.equal(seen[4], seen[0])
+    assert not torch.equal(fits[5][1], fits[0][1])
+    assert not torch.equal(seen[5], seen[0])
     assert not torch.allclose(seen[0][:48], seen[0][48:96], atol=0.1)
-    assert len({arm["mean"] for arm in measure(done, "test").values()}) == 4
+    assert len({arm["mean"] for arm in measure(done, "test").values()}) == 5
+    # The intervals of the four arms must hold together.
+    control, *others = measure(done, "test").values()
+    for arm in others:
+        paired = stats.ttest_rel(arm["values"], control["values"])
+        assert arm["interval"] == pytest.approx(paired.confidence_interval(1 - 0.05 / 4), rel=0.02)
     assert measure(done, "test")["none"]["values"][0] == pytest.approx(
         error_on_test_data(stored_model(done)[0]), rel=1e-4
     )
@@ -52,6 +59,7 @@ def test_a_planted_gain_and_loss_get_their_verdicts_against_either_baseline(regr
     options = {"arms": {"slow": {"model.lr": 1e-5}, "fast": []}, "seeds": 3}
     first = regress(**options)
     assert first.verdicts == {"fast": "better"}
+    assert first.advice.startswith("Use fast. It lowers the test mse from")
     assert measure(first, "training")["fast"]["verdict"] == "better"
     slow, fast = first.results["arms"]
     assert fast["steps_to_target"] == {"values": [3, 3, 3], "median": 3}
@@ -69,18 +77,19 @@ def test_arms_that_equal_the_control_are_named_and_not_run(regress, events):
         "dropout": "identical to none",
         "evolutional-dropout": "identical to none",
         "sdr": "no verdict: one seed",
+        "sdr-sustained": "no verdict: one seed",
     }
-    assert len(events("fit")) == 2
+    assert len(events("fit")) == 3
 
 
-def test_tuning_picks_on_validation_and_reads_test_data_last_for_the_choice(regress, events):
+def test_tuning_picks_on_validation_and_only_then_reads_test_data_for_the_choice(regress, events):
     done = regress(grid={"model.lr": [1e6, 1e-5, 0.05]}, seeds=2)
     (arm,) = done.results["arms"]
     assert arm["chosen"] == {"model.lr": 0.05}
     assert arm["tuning"][0]["score"] is None
     assert [module.lr for module, _ in events("fit")] == [1e6, 1e-5, 0.05, 0.05]
-    assert [event[0] for event in own_code.EVENTS[-2:]] == ["test", "test"]
-    assert len(events("test")) == 2
+    order = [event[0] for event in own_code.EVENTS if event[0] in ("fit", "test")]
+    assert order == ["fit", "fit", "fit", "test", "fit", "test"]
 
 
 def test_validation_only_never_asks_for_test_data_and_its_runs_are_reused(regress, events):
@@ -123,7 +132,7 @@ def test_robustness_is_scored_after_refreshing_batch_norm(regress):
     inputs = Points(0, 48).inputs
     model.norm.running_mean, model.norm.running_var = inputs.mean(0), inputs.var(0)
     refreshed = error_on_test_data(model)
-    round_weights(model, 3)
+    quantize_(model, IntxWeightOnlyConfig(torch.int3, PerAxis(0)))
     scores = {c: measure(done, "test", c)["none"]["mean"] for c in ("refreshed", "bits")}
     # The variance within three shuffled batches is only near the whole set's.
     assert scores == pytest.approx(
@@ -133,6 +142,38 @@ def test_robustness_is_scored_after_refreshing_batch_norm(regress):
     assert scores["refreshed"] != pytest.approx(trained, rel=1e-3)
     assert measure(done, "test", "weight_noise")["none"]["mean"] > scores["refreshed"]
     assert measure(done, "validation", "bits")["none"]["mean"] != scores["bits"]
+
+
+def test_bits_are_scored_as_torchao_would_quantize_the_model(regress):
+    done = regress(arms=["rounding"], bits=[3], group_size=8)
+    assert "does not fit network.0.weight" in done.advice.replace("'", "")
+    model, _ = stored_model(done)
+    quantize_(model.network[3], IntxWeightOnlyConfig(torch.int3, PerGroup(8)))
+    (rounded, _) = (m for m in done.results["measures"] if m["condition"] == "bits")
+    assert rounded["arms"]["none"]["mean"] == pytest.approx(error_on_test_data(model), rel=1e-4)
+    assert (rounded["grid"], rounded["group_size"]) == ("torchao", 8)
+    assert rounded["arms"]["rounding"]["difference"] != 0
+    assert all(m["condition"] != "refreshed" for m in done.results["measures"])
+
+
+def test_a_noisy_score_is_the_mean_over_different_draws(regress, monkeypatch):
+    add_noise, errors = scoring.add_noise, []
+
+    def watched(model, *arguments):
+        add_noise(model, *arguments)
+        errors.append(error_on_test_data(model))
+
+    monkeypatch.setattr(scoring, "add_noise", watched)
+    done = regress({"trainer.limit_val_batches": 0}, weight_noise=[0.5], noise_draws=3, seeds=2)
+    assert len(set(errors)) == 6
+    expected = [sum(errors[:3]) / 3, sum(errors[3:]) / 3]
+    assert measure(done, "test", "weight_noise")["none"]["values"] == pytest.approx(expected, 1e-4)
+
+
+def test_without_a_test_step_validation_data_decides_and_the_advice_says_so(regress):
+    done = regress({"model": own_code.Untestable})
+    assert done.results["measures"][0]["split"] == "validation"
+    assert "no test_step" in done.advice
 
 
 def test_an_arm_can_have_another_optimizer_or_module(regress, events):
@@ -153,9 +194,11 @@ def test_results_keep_relative_paths_relative(regress, tmp_path):
 @pytest.mark.parametrize(
     ("changes", "options", "message", "epochs"),
     [
-        ({}, {"metric": "accuracy"}, "'accuracy' is not logged on validation data.*'mse'", 1),
-        ({"model": own_code.Untestable}, {}, "no test_step.*--validation_only", 0),
+        ({}, {"metric": "accuracy"}, "'accuracy' is not logged on validation data.*'mse'", 0),
+        ({"trainer.num_sanity_val_steps": 0}, {"metric": "acc"}, "'acc' is not logged", 1),
+        ({"model": own_code.Untestable, "trainer.limit_val_batches": 0}, {}, "nothing to score", 0),
         ({"trainer.limit_val_batches": 0}, {"titrate": [1]}, "need validation data", 0),
+        ({}, {"bits": [4], "group_size": 3}, r"divides none .* \[4, 16\]", 0),
         ({}, {"titrate": [3]}, "below the full run's 3 epochs", 0),
         ({"trainer.devices": 2}, {}, "one device.*--jobs", 0),
     ],

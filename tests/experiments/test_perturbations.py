@@ -4,10 +4,10 @@ import pytest
 import torch
 from torch import nn
 
-from lightning_sdr.experiments.perturbations import add_noise, round_weights
+from lightning_sdr.experiments.run.perturbations import add_noise, round_to_bits
 
 
-@pytest.mark.parametrize("bits", [2, 3, 8])
+@pytest.mark.parametrize("bits", [9, 12])
 @pytest.mark.parametrize(
     ("make", "axis"),
     [
@@ -16,13 +16,13 @@ from lightning_sdr.experiments.perturbations import add_noise, round_weights
         (lambda: nn.ConvTranspose2d(4, 6, 3), 1),
     ],
 )
-def test_rounding_equals_torchs_own_per_channel_quantizer(make, axis, bits):
+def test_rounding_past_eight_bits_equals_torchs_own_per_channel_quantizer(make, axis, bits):
     layer = make()
     weight, bias = layer.weight.detach().clone(), layer.bias.detach().clone()
     top = 2 ** (bits - 1) - 1
     scales = weight.transpose(0, axis).flatten(1).abs().amax(1) / top
     zeros = torch.zeros(len(scales), dtype=torch.int32)
-    round_weights(layer, bits)
+    round_to_bits(layer, bits, None)
     expected = torch.fake_quantize_per_channel_affine(weight, scales, zeros, axis, -top, top)
     torch.testing.assert_close(layer.weight, expected)
     assert torch.equal(layer.bias, bias)
@@ -30,7 +30,7 @@ def test_rounding_equals_torchs_own_per_channel_quantizer(make, axis, bits):
 
 def test_a_channel_of_zeros_stays_zero():
     layer = nn.Embedding(3, 4, padding_idx=0)
-    round_weights(layer, 3)
+    round_to_bits(layer, 9, None)
     assert layer.weight[0].eq(0).all()
 
 

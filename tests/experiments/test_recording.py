@@ -6,8 +6,10 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.utils.data import DataLoader
 
 from lightning_sdr import EvolutionalDropoutCallback, StochasticDeltaRule
-from lightning_sdr.experiments.curves import digest_histories
-from lightning_sdr.experiments.recording import Recorder, read_history
+from lightning_sdr.experiments.history import HISTORY, History
+from lightning_sdr.experiments.judge.curves import with_histories
+from lightning_sdr.experiments.records import ArmResult
+from lightning_sdr.experiments.run.recording import Recorder, sigma_histogram
 from tests.experiments.own_code import Points, Regressor, Sums
 from tests.helpers import quiet_trainer
 
@@ -21,7 +23,7 @@ def test_the_history_holds_what_the_run_did():
     trainer.fit(model, Sums())
     validation, ratio = trainer.callback_metrics["val_mse"], rule.summary()["noise_to_weight"]
     (tested,) = trainer.test(model, Sums(), verbose=False)
-    history = read_history(Path("run/history.json"))
+    history = HISTORY.contents(HISTORY.read(Path("run/history.json")))
 
     assert set(history["curves"]) == {"train/loss", "val/mse", "noise_to_weight"}
     assert [point[:2] for point in history["curves"]["val/mse"]] == [[3, 1], [6, 2]]
@@ -40,7 +42,7 @@ def test_the_training_loss_is_the_epochs_mean_under_accumulation_too():
     trainer = quiet_trainer(recorder, max_epochs=1, accumulate_grad_batches=2, limit_val_batches=0)
     trainer.fit(model, Sums(jitter=0))
     loss = (model(points.inputs) - points.targets).square().mean().item()
-    assert recorder.history["curves"] == {"train/loss": [[3, 1, pytest.approx(loss)]]}
+    assert recorder.history.curves == {"train/loss": [(3, 1, pytest.approx(loss))]}
 
 
 def test_a_resumed_fit_continues_the_curves():
@@ -49,7 +51,7 @@ def test_a_resumed_fit_continues_the_curves():
     trainer = quiet_trainer(Recorder("run"), ModelCheckpoint("first"))
     with pytest.warns(UserWarning, match="exists and is not empty"):
         trainer.fit(Regressor(), Sums(), ckpt_path=saver.best_model_path, weights_only=True)
-    curves = read_history(Path("run/history.json"))["curves"]
+    curves = HISTORY.contents(HISTORY.read(Path("run/history.json")))["curves"]
     assert [point[:2] for point in curves["train/loss"]] == [[3, 1], [6, 2]]
 
 
@@ -58,18 +60,19 @@ def test_a_stream_of_unknown_length_is_drawn_by_step():
     recorder = Recorder()
     trainer = quiet_trainer(recorder, max_steps=6, val_check_interval=2)
     trainer.fit(Regressor(), stream, DataLoader(Points(1, 8), batch_size=8))
-    drawn = digest_histories([recorder.history], ["val/mse"], 10)
-    assert (drawn["axis"], drawn["curves"]["val/mse"]["x"]) == ("step", [2, 4, 6])
+    drawn = with_histories(ArmResult("fit"), [recorder.history], 10)
+    assert (drawn.axis, drawn.curves["val/mse"].x) == ("step", [2, 4, 6])
 
 
 def test_long_curves_are_thinned_to_their_mean_and_range():
-    histories = [
-        {"curves": {"c": [[n, n, n * k] for n in range(1, 1002)]}, "sigma": {}, "probabilities": {}}
-        for k in (1, 2, 6)
-    ]
-    assert digest_histories(histories, ["c"], 3)["curves"]["c"] == {
-        "x": [1, 501, 1001],
-        "mean": [3, 1503, 3003],
-        "low": [1, 501, 1001],
-        "high": [6, 3006, 6006],
-    }
+    curves = [{"c": [(n, n, n * k) for n in range(1, 1002)]} for k in (1, 2, 6)]
+    histories = [History(1001, 1001, 0, curve, {}, {}, {}) for curve in curves]
+    band = with_histories(ArmResult("fit"), histories, 3).curves["c"]
+    assert (band.x, band.mean) == ([1, 501, 1001], [3, 1503, 3003])
+    assert (band.low, band.high) == ([1, 501, 1001], [6, 3006, 6006])
+
+
+def test_a_huge_sigma_is_sampled_but_still_counts_by_its_size():
+    rows = torch.tensor([[0.012], [0.012], [0.012], [0.12]]).expand(4, 10**9)
+    shares = sigma_histogram([rows, torch.zeros(100)])
+    assert (shares[0], shares[50], shares[55]) == pytest.approx((0, 0.75, 0.25), abs=1e-3)

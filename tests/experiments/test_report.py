@@ -9,9 +9,10 @@ from xml.etree import ElementTree
 import pytest
 from rich.console import Console
 
-from lightning_sdr.experiments.report import comparison_report
-from lightning_sdr.experiments.results import read_results
-from lightning_sdr.experiments.tables import print_tables, results_csv
+from lightning_sdr.experiments.records import RESULTS
+from lightning_sdr.experiments.report.page import comparison_page
+from lightning_sdr.experiments.report.spreadsheet import results_csv
+from lightning_sdr.experiments.report.terminal import print_results
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "results-v1.json"
 ODD_NAME = "=_<b>[/red] $x^$ é & :smile:"
@@ -36,14 +37,15 @@ class Page(HTMLParser):
 
 
 @pytest.fixture(scope="module")
-def results():
-    text = json.dumps(read_results(FIXTURE))
-    return json.loads(text.replace('"dropout"', json.dumps(ODD_NAME)))
+def results(tmp_path_factory):
+    path = tmp_path_factory.mktemp("renamed") / "results.json"
+    path.write_text(FIXTURE.read_text().replace('"dropout"', json.dumps(ODD_NAME)))
+    return RESULTS.read(path)
 
 
 @pytest.fixture(scope="module")
 def page(results):
-    return Page(comparison_report(results))
+    return Page(comparison_page(results))
 
 
 def test_the_first_format_draws_every_part_in_one_file(page):
@@ -71,15 +73,49 @@ def test_names_stay_text_in_the_page_and_its_plots(page):
 
 def test_names_stay_text_in_the_terminal(results):
     output = io.StringIO()
-    print_tables(results, Console(file=output))
+    print_results(results, Path("report.html"), Console(file=output))
     assert ODD_NAME in output.getvalue()
+    assert output.getvalue().startswith("\nWith 3-bit weights: No arm was shown to help")
 
 
 def test_the_csv_has_the_numbers_as_numbers_and_no_formula(results):
     rows = list(csv.DictReader(io.StringIO(results_csv(results))))
-    assert len(rows) == len(results["measures"]) * len(results["arms"])
+    assert len(rows) == len(results.measures) * len(results.arms)
     row = next(row for row in rows if row["arm"] == f"'{ODD_NAME}")
-    scores = results["measures"][0]["arms"][ODD_NAME]
-    assert [float(row["low"]), float(row["high"])] == scores["interval"]
-    assert [float(row["seed_0"]), float(row["seed_1"])] == scores["values"]
+    scores = results.measures[0].arms[ODD_NAME]
+    assert (float(row["low"]), float(row["high"])) == scores.interval
+    assert [float(row["seed_0"]), float(row["seed_1"])] == scores.values
     assert row["low"].startswith("-")
+
+
+def test_the_first_format_names_its_grid_and_loses_the_tables_that_do_not_apply(page):
+    text = " ".join(page.texts)
+    assert "At 3 bits, weights were rounded to a symmetric grid" in text
+    assert "BatchNorm" not in text
+
+
+@pytest.mark.parametrize(
+    "path", sorted(FIXTURE.parents[2].glob("results/*/results.json")), ids=lambda p: p.parent.name
+)
+def test_published_results_keep_every_verdict(path):
+    written, read = json.loads(path.read_text()), RESULTS.contents(RESULTS.read(path))
+    assert [m["arms"] for m in read["measures"]] == [m["arms"] for m in written["measures"]]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "field"),
+    [
+        ('"measures":', '"gone":', "`measures`"),
+        ('"baseline":"none"', '"baseline":"nothing"', "`baseline`"),
+        ('"mean":0.36351', '"mean":"high"', r"measures\[0\].arms.*mean"),
+        ('"mean":0.36351', '"mean":NaN', r"measures\[0\].arms.*mean"),
+        ("[0.36212,0.3649]", "[0.36212]", r"measures\[0\].arms.none.values"),
+        ('"level":3', '"level":null', "`level`"),
+        ('"x":[1.0,2.0]', '"x":[1.0]', r"`x`.*arms\[0\].curves"),
+        ('{"name":"sdr"', '{"name":"other"', r"measures\[0\].arms"),
+    ],
+)
+def test_an_edited_file_is_named_with_its_field(old, new, field):
+    Path("edited.json").write_text(FIXTURE.read_text().replace(old, new, 1))
+    with pytest.raises(ValueError, match=f"edited.json is damaged.*{field}"):
+        RESULTS.read(Path("edited.json"))

@@ -1,29 +1,26 @@
-"""What is reused between comparisons, and what never is."""
+"""What is stored of a run, what is reused between comparisons, and what never is."""
 
-import os
-import signal
-import subprocess
-import sys
+import json
 from pathlib import Path
 
 import pytest
+import torch
+from torch import nn
 
-from lightning_sdr.experiments import training
-from lightning_sdr.experiments.runs import Run, Store, users_code
-from lightning_sdr.experiments.scoring import Probe, stored_scores
+from lightning_sdr.experiments.records import RUN
 from tests.experiments import own_code
+from tests.experiments.conftest import NOISY_ARMS, learned
 
-ARMS = {"none": {"model.rate": 0.0}, "noisy": ["dropout", "sdr"]}
-CONFIG = {"trainer": {"max_epochs": 1}, "model": {"class_path": "a.B", "init_args": {"lr": 0.1}}}
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
-def learned(done):
-    return done.results["measures"], [arm["curves"] for arm in done.results["arms"]]
+def run_folder(done):
+    return Path("comparisons/runs", done.results["arms"][0]["runs"][0])
 
 
 def test_only_what_is_new_is_trained(regress, events):
     regress()
-    regress(seeds=2)
+    regress(seeds=2, weight_noise=[0.1])
     assert len(events("fit")) == 2
     regress("{seed_everything: 7, trainer: {enable_progress_bar: true}}", seeds=2, arms=["dropout"])
     assert len(events("fit")) == 4
@@ -39,61 +36,79 @@ def test_a_changed_config_neither_reuses_nor_overwrites(regress, events):
     assert {path: path.read_bytes() for path in before} == before
 
 
-def test_a_rerun_continues_inside_the_interrupted_run(regress, events, monkeypatch):
-    monkeypatch.setattr(training, "SECONDS_BETWEEN_CHECKPOINTS", 0)
-    unbroken = regress(arms=ARMS, early_stopping=True, output="unbroken")
+def test_scores_taken_later_equal_those_taken_at_once(regress):
+    task, asked = {"model.batch_norm": True}, {"weight_noise": [0.3], "noise_draws": 1}
+    regress(task)
+    assert learned(regress(task, **asked)) == learned(regress(task, **asked, output="at once"))
+
+
+def interrupt(regress, **options):
     Path("interrupt-0.5-2").touch()
     with pytest.raises(InterruptedError):
-        regress(arms=ARMS, early_stopping=True)
+        regress(arms=NOISY_ARMS, **options)
     Path("interrupt-0.5-2").unlink()
     own_code.EVENTS.clear()
-    assert learned(regress(arms=ARMS, early_stopping=True)) == learned(unbroken)
+
+
+def test_a_rerun_continues_inside_the_interrupted_run(regress, events):
+    unbroken = regress(arms=NOISY_ARMS, early_stopping=True, output="unbroken")
+    interrupt(regress, early_stopping=True)
+    assert learned(regress(arms=NOISY_ARMS, early_stopping=True)) == learned(unbroken)
     assert [epoch for _, epoch in events("epoch")] == [2]
     assert not list(Path("comparisons").rglob("*.ckpt"))
 
 
-@pytest.mark.slow
-@pytest.mark.skipif(sys.platform == "win32", reason="needs SIGKILL")
-def test_a_rerun_continues_after_a_kill(regress, events):
-    script = (
-        "from lightning_sdr.experiments import compare, training;"
-        "from tests.experiments.conftest import TASK;"
-        "training.SECONDS_BETWEEN_CHECKPOINTS = 0;"
-        f"compare(TASK, metric='mse', seeds=1, arms={ARMS})"
-    )
-    Path("kill-0.5-1").touch()
-    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
-    killed = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True)
-    assert killed.returncode == -signal.SIGKILL, killed.stderr.decode()
-    Path("kill-0.5-1").unlink()
-    continued = regress(arms=ARMS)
-    assert [epoch for _, epoch in events("epoch")] == [1, 2]
-    assert learned(continued) == learned(regress(arms=ARMS, output="unbroken"))
+def test_a_damaged_checkpoint_is_named_and_its_run_starts_again(regress, events):
+    interrupt(regress)
+    (checkpoint,) = Path("comparisons").rglob("*.ckpt")
+    checkpoint.write_bytes(checkpoint.read_bytes()[:500])
+    with pytest.warns(UserWarning, match=f"{checkpoint.name} is damaged"):
+        regress(arms=NOISY_ARMS)
+    assert [epoch for _, epoch in events("epoch")] == [0, 1, 2]
 
 
-@pytest.mark.slow
-def test_parallel_jobs_give_the_same_results_from_other_processes(regress, events):
-    parallel = regress(arms=ARMS, seeds=2, jobs=2, output="parallel")
-    assert events("fit") == []
-    assert learned(parallel) == learned(regress(arms=ARMS, seeds=2))
+def test_weights_with_one_changed_bit_are_trained_again(regress, events):
+    weights = run_folder(regress()) / "weights.pt"
+    whole = weights.read_bytes()
+    weights.write_bytes(whole[:900] + bytes([whole[900] ^ 1]) + whole[901:])
+    regress(weight_noise=[0.1])
+    assert (len(events("fit")), weights.read_bytes()) == (2, whole)
 
 
-def test_editing_the_users_classes_changes_the_key_but_a_comment_does_not(tmp_path, monkeypatch):
-    monkeypatch.syspath_prepend(tmp_path)
-    keys = []
-    for source in (
-        "class Net: width = 1",
-        "# Wider?\nclass Net:\n    width = 1\nif __name__ == '__main__':\n    print(Net)",
-        "class Net: width = 2",
-    ):
-        Path("edited_net.py").write_text(source)
-        keys.append(users_code({"model": {"class_path": "edited_net.Net"}}))
-    del sys.modules["edited_net"]
-    assert keys[0] == keys[1] != keys[2]
-    assert users_code({"optimizer": {"class_path": "torch.optim.Adam"}}) == ""
+def test_an_edited_record_is_named_with_its_field(regress):
+    record = run_folder(regress()) / "run.json"
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"diverged": "perhaps"}))
+    with pytest.raises(ValueError, match=f"{record} is damaged.*diverged.*delete its folder"):
+        regress()
 
 
-def test_a_run_stored_in_the_first_format_is_still_found_and_read():
-    store, run = Store(Path(__file__).parents[1] / "fixtures" / "comparisons-v1"), Run(CONFIG, 3)
-    assert store.record(run)["history"]["steps"] == 9
-    assert stored_scores(run, store, Probe("test", refreshed=True, bits=3)) == {"mse": 0.25}
+class Tied(own_code.Regressor):
+    def __init__(self):
+        super().__init__()
+        self.embedding, self.head = nn.Embedding(1000, 100), nn.Linear(100, 1000)
+        self.head.weight = self.embedding.weight
+
+
+def test_a_finished_run_is_little_larger_than_its_model(with_objects):
+    done = with_objects(model=Tied, early_stopping=True)
+    size = sum(path.stat().st_size for path in run_folder(done).rglob("*"))
+    assert 1 < size / sum(weight.nbytes for weight in Tied().parameters()) < 1.1
+
+
+def test_no_weights_need_be_kept_and_none_are_trained_twice_for_that(regress, events):
+    options = {"grid": {"model.lr": [1e-5, 0.05]}, "early_stopping": True, "keep_weights": False}
+    regress(**options)
+    regress(**options)
+    assert len(events("fit")) == 2
+    assert {path.name for path in Path("comparisons/runs").glob("*/*")} <= {"run.json", "lock"}
+
+
+def test_keeping_no_weights_leaves_those_that_were_kept_before(regress):
+    weights = run_folder(regress()) / "weights.pt"
+    regress(weight_noise=[0.1], keep_weights=False)
+    assert torch.load(weights, weights_only=True)["last"]
+
+
+def test_a_run_stored_in_the_first_format_is_still_read():
+    (path,) = (FIXTURES / "comparisons-v1").rglob("run.json")
+    assert RUN.read(path).history.curves == {"train/loss": [(9, 1.0, 0.5)]}

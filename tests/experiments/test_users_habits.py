@@ -1,14 +1,12 @@
 """Ways of writing a module or its data that a plain fit allows, and so `compare` must."""
 
-import sys
-from types import ModuleType
-
 import pytest
+from lightning.pytorch.callbacks import Callback, WeightAveraging
 from torch import nn
 
-from lightning_sdr.experiments.perturbations import round_weights
-from lightning_sdr.experiments.runs import users_code
+from lightning_sdr.experiments.run.perturbations import round_to_bits
 from tests.experiments import own_code
+from tests.experiments.own_code import Walker
 
 
 def means_on_test_data(done):
@@ -18,7 +16,9 @@ def means_on_test_data(done):
 
 @pytest.mark.parametrize("every_stage", [False, True])
 def test_scoring_sees_the_split_that_training_made(regress, events, every_stage):
-    regress({"data": own_code.SplitAtRandom}, {"data.every_stage": every_stage})
+    task = {"data": own_code.SplitAtRandom}, {"data.every_stage": every_stage}
+    regress(*task)
+    regress(*task, weight_noise=[0.1])
     trained_on, *scored_on = (split for _, split in events("split"))
     assert scored_on
     assert all(split == trained_on for split in scored_on)
@@ -26,7 +26,7 @@ def test_scoring_sees_the_split_that_training_made(regress, events, every_stage)
 
 def test_a_frozen_batch_norm_is_not_measured_again(regress):
     as_trained, *others = means_on_test_data(regress({"model": own_code.FrozenNorm}, bits=[16]))
-    assert others == pytest.approx([as_trained] * 2, rel=1e-3)
+    assert others == pytest.approx([as_trained], rel=1e-3)
 
 
 def test_a_model_that_trips_over_its_nan_has_diverged(regress):
@@ -40,17 +40,44 @@ def test_loggers_and_progress_bars_change_nothing(regress):
     assert means_on_test_data(logging) == means_on_test_data(regress())
 
 
-def test_a_class_without_a_file_is_known_by_its_methods(monkeypatch):
-    notebook = ModuleType("notebook")
-    monkeypatch.setitem(sys.modules, "notebook", notebook)
+@pytest.mark.parametrize("in_sanity_check", [True, False])
+def test_a_metric_that_a_callback_logs_can_be_the_main_one(with_objects, in_sanity_check):
+    class Size(Callback):
+        def on_validation_epoch_end(self, trainer, module):
+            if in_sanity_check or not trainer.sanity_checking:
+                self.log("size", module.network[0].weight.norm())
 
-    def fingerprint(factor):
-        exec(f"class Net:\n    def loss(self, x): return {factor} * x", vars(notebook))
-        return users_code({"model": {"class_path": "notebook.Net"}})
+        on_test_epoch_end = on_validation_epoch_end
 
-    assert fingerprint(1) == fingerprint(1) != fingerprint(1000)
+    done = with_objects(trainer={"callbacks": [Size()]}, metric="size", mode="min")
+    (arm,) = done.results["arms"]
+    score = done.results["measures"][0]["arms"]["as is"]["mean"]
+    assert score == pytest.approx(arm["curves"]["val/size"]["mean"][-1], rel=1e-3)
+    assert "val/mse" in arm["curves"]
+
+
+def test_a_metric_that_only_test_step_logs_can_be_the_main_one(with_objects):
+    class Translator(own_code.Regressor):
+        def test_step(self, batch, batch_idx):
+            self.log("test_bleu", 0.25)
+
+    (main, _) = with_objects(model=Translator, metric="bleu").results["measures"]
+    assert (main["split"], main["mode"], main["arms"]["as is"]["mean"]) == ("test", "max", 0.25)
+
+
+def test_another_name_in_test_step_shows_after_one_run(with_objects, events):
+    with pytest.raises(ValueError, match=r"not logged on test data.*'gap'"):
+        with_objects(model=lambda: Walker(test_name="test/gap"), data=None, metric="error", seeds=3)
+    assert len(events("fit")) == 1
+
+
+def test_early_stopping_tests_the_averaged_weights_that_validated_best(with_objects, events):
+    trainer = {"max_epochs": 6, "callbacks": [WeightAveraging()]}
+    with_objects(model=Walker, data=None, metric="error", trainer=trainer, early_stopping=True)
+    # The mean of 1 to 6, then that of 1 to 3.
+    assert [weight for _, weight in events("tested")] == [3.5, 2]
 
 
 def test_rounding_a_model_without_a_matrix_is_refused():
     with pytest.raises(ValueError, match="LayerNorm has none"):
-        round_weights(nn.LayerNorm(3), 4)
+        round_to_bits(nn.LayerNorm(3), 4, None)

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from lightning_sdr.experiments.changes import as_arguments, parse_changes
+from lightning_sdr.experiments.plan.changes import as_arguments, parse_changes
 from lightning_sdr.recipes import (
     UnsuitedOverlayError,
     build,

@@ -1,0 +1,1 @@
+"""From `Results` to the terminal's text, a CSV file and a page."""

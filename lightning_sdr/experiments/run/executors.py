@@ -1,0 +1,85 @@
+"""Getting tasks done: in this process, in one process for each device, or on Slurm."""
+
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import BrokenExecutor, Executor, as_completed
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Self
+
+from lightning_sdr.experiments.faults import owning_our_faults
+from lightning_sdr.experiments.records import FinishedRun, Placement
+from lightning_sdr.experiments.run.processes import ProcessExecutor
+from lightning_sdr.experiments.run.slurm import JobLostError, SlurmExecutor
+from lightning_sdr.experiments.run.tasks import Task, perform
+from lightning_sdr.recipes import ConfigError
+from lightning_sdr.recipes.errors import is_bad_input
+
+
+@dataclass(frozen=True)
+class _Refusal:
+    """Bad input, sent as a value: only the worker has the traceback that tells it from a bug."""
+
+    message: str
+
+
+def _perform_elsewhere(task: Task, gpu: int | None = None) -> FinishedRun | _Refusal:
+    try:
+        with owning_our_faults():
+            return perform(task, gpu)
+    except Exception as error:
+        if is_bad_input(error):
+            return _Refusal(str(error))
+        raise
+
+
+class Workers:
+    """Hands tasks to the executor that `placement` asks for, and stops it on the way out."""
+
+    def __init__(self, placement: Placement, output: Path) -> None:
+        self._placement, self._output = placement, output
+        self._executor: Executor | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, *_: object) -> None:
+        if self._executor:
+            self._executor.shutdown(cancel_futures=kind is not None)
+
+    def _start(self) -> Executor:
+        placement = self._placement
+        if placement.slurm is not None:
+            return SlurmExecutor(self._output / "slurm", placement.slurm, placement.jobs)
+        return ProcessExecutor(placement.jobs, placement.gpus, placement.threads)
+
+    def finish(
+        self, tasks: Sequence[Task], progress: Callable[[Task, float], None]
+    ) -> Iterator[tuple[Task, FinishedRun]]:
+        placement = self._placement
+        if not tasks or (placement.jobs == 1 and placement.slurm is None):
+            # No future here: Ctrl-C, a debugger and the user's tracebacks then work as in a fit.
+            gpu = next(iter(placement.gpus), None)
+            for task in tasks:
+                yield task, perform(task, gpu, partial(progress, task))
+            return
+        self._executor = executor = self._executor or self._start()
+        with executor.array() if isinstance(executor, SlurmExecutor) else nullcontext():
+            futures = {executor.submit(_perform_elsewhere, task): task for task in tasks}
+        lost = []
+        for future in as_completed(futures):
+            try:
+                finished = future.result()
+            except (JobLostError, BrokenExecutor) as error:
+                cause = error if isinstance(error, JobLostError) else "its process was killed"
+                lost.append(f"{futures[future].label}: {cause}")
+                continue
+            if isinstance(finished, _Refusal):
+                raise ConfigError(finished.message)
+            yield futures[future], finished
+        if lost:
+            raise ChildProcessError(
+                f"{len(lost)} of {len(tasks)} runs did not finish ({lost[0]}); the same command "
+                "continues them."
+            )

@@ -1,0 +1,129 @@
+"""Callbacks that stop a run early: for a mistake in the question, or because it diverged."""
+
+import inspect
+from collections.abc import Iterable
+from types import CodeType
+
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.utilities.model_helpers import is_overridden
+from torch.nn.parameter import is_lazy
+from typing_extensions import override
+
+from lightning_sdr.callbacks.internals import callbacks_of, metrics_of_running_loop
+from lightning_sdr.experiments.building import NOISE_CALLBACKS, Built
+from lightning_sdr.experiments.metrics import bare_name, require, scalars
+from lightning_sdr.experiments.records import Question
+from lightning_sdr.recipes import ConfigError
+
+_LARGEST_WEIGHT = 1e19  # The product of two larger ones overflows float32.
+
+
+def has_test(built: Built) -> bool:
+    loads = any(is_overridden("test_dataloader", source) for source in (built.model, built.data))
+    wanted = built.trainer.limit_test_batches != 0
+    return loads and wanted and is_overridden("test_step", built.model)
+
+
+def _words(code: CodeType) -> set[str]:
+    inner = [_words(constant) for constant in code.co_consts if isinstance(constant, CodeType)]
+    texts = [bare_name(constant) for constant in code.co_consts if isinstance(constant, str)]
+    return {*code.co_names, *texts}.union(*inner)
+
+
+def _spelled_in(owners: Iterable[object], hook: str = "") -> set[str]:
+    """Return the names and strings in the user's own methods whose names contain `hook`."""
+    return set().union(
+        *(
+            _words(inspect.unwrap(method).__code__)
+            for owner in owners
+            for kind in type(owner).__mro__
+            if not kind.__module__.startswith(("lightning.", "lightning_sdr.", "torch."))
+            for name, method in vars(kind).items()
+            if hook in name and inspect.isfunction(method)
+        )
+    )
+
+
+class EarlyChecks(Callback):
+    """Refuse what cannot be scored, in Lightning's sanity check if there is one."""
+
+    def __init__(self, question: Question, needs_validation: bool) -> None:
+        self._metric = question.metric
+        self._needs_validation = needs_validation
+        self._testable = self.has_validation = False
+        self._own: list[Callback] = []
+
+    def meet(self, built: Built) -> None:
+        self._testable, self._own = has_test(built), list(callbacks_of(built.trainer))
+
+    @override
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        for callback in callbacks_of(trainer):
+            if isinstance(callback, NOISE_CALLBACKS) and callback not in self._own:
+                raise ConfigError(
+                    f"{type(pl_module).__name__}.configure_callbacks adds "
+                    f"{type(callback).__name__}, so the control would have it too; give it as an "
+                    "arm instead."
+                )
+
+    @override
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        empty = trainer.val_dataloaders is not None and not any(trainer.num_val_batches)
+        self.has_validation = trainer.enable_validation and not empty
+        if self._needs_validation and not self.has_validation:
+            raise ConfigError(
+                "grid, titrate, early_stopping and validation_only need validation data, and "
+                "there is none; give the data a validation split and the model a validation_step."
+            )
+        if not (self.has_validation or self._testable):
+            raise ConfigError(
+                "There is nothing to score on; give the model a validation_step or a test_step, "
+                "and the data a loader for it."
+            )
+
+    @override
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        logged = scalars(metrics_of_running_loop(trainer), "validation")
+        if self._metric in logged:
+            return
+        owners = [pl_module, *callbacks_of(trainer)]
+        # Some modules log nothing in the sanity check, and some metrics only on test data.
+        if trainer.sanity_checking and "sanity_checking" in _spelled_in(owners):
+            return
+        optional = self._testable and not self._needs_validation
+        if not (optional and self._metric in _spelled_in(owners, "test")):
+            require(self._metric, logged, "validation")
+
+
+def _has_finite_weights(module: LightningModule) -> bool:
+    weights = (w.detach() for w in module.parameters() if not is_lazy(w) and w.requires_grad)
+    return all(weight.abs().amax() < _LARGEST_WEIGHT for weight in weights if weight.numel())
+
+
+class _DivergedError(Exception):
+    pass
+
+
+class DivergenceWatch(Callback):
+    def __init__(self) -> None:
+        self._loss = torch.zeros(())
+
+    def sees_divergence(self, module: LightningModule) -> bool:
+        return not (self._loss.isfinite().all() and _has_finite_weights(module))
+
+    @override
+    def on_before_backward(
+        self, trainer: Trainer, pl_module: LightningModule, loss: torch.Tensor
+    ) -> None:
+        self._loss = loss.detach()
+
+    @override
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not trainer.sanity_checking:
+            self.on_train_epoch_end(trainer, pl_module)
+
+    @override
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not _has_finite_weights(pl_module):
+            raise _DivergedError

@@ -1,0 +1,104 @@
+"""Scoring a run's weights, as they are or perturbed."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from typing import Any
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.utilities import CombinedLoader
+from lightning.pytorch.utilities.seed import isolate_rng
+from typing_extensions import override
+
+from lightning_sdr._seeding import derive_seed
+from lightning_sdr.callbacks.internals import set_callbacks
+from lightning_sdr.experiments.metrics import scalars
+from lightning_sdr.experiments.records import Probe, Score, Split
+from lightning_sdr.experiments.run.perturbations import add_noise, round_to_bits
+from lightning_sdr.experiments.run.session import Session
+from lightning_sdr.experiments.run.store import Weights
+from lightning_sdr.experiments.stored import rounded
+from lightning_sdr.sdr.batch_norm import remeasuring
+
+REFRESH_BATCHES = 100
+_Action = Callable[[LightningModule], None]
+
+
+class _Prepare(Callback):
+    """Set the weights at the last moment, when even a model that builds itself late has them."""
+
+    def __init__(self, action: _Action) -> None:
+        self._action = action
+
+    @override
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._action(pl_module)
+
+    @override
+    def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._action(pl_module)
+
+
+class Scorer:
+    """Scores without the run's callbacks, unless it is one of them that logs the `metric`."""
+
+    def __init__(self, session: Session, metric: str) -> None:
+        self._session, self._metric = session, metric
+        self._built = session.built
+        self._training_loaders = session.built.trainer.train_dataloader
+        self._callbacks: list[Callback] = []
+        self._refreshed: Weights | None = None
+
+    def score(self, weights: Weights, probe: Probe) -> Score:
+        if probe.refreshed:
+            weights = self._refreshed = self._refreshed or self._refresh(weights, probe.split)
+
+        def load(module: LightningModule) -> None:
+            module.load_state_dict(weights)
+            if probe.bits:
+                round_to_bits(module, probe.bits, probe.group_size)
+            if probe.noise:
+                add_noise(module, probe.noise, derive_seed(self._session.seed, probe.draw))
+
+        metrics = self._evaluate(probe.split, load)
+        if self._metric not in metrics and self._callbacks != self._session.users_callbacks:
+            self._callbacks = self._session.users_callbacks
+            metrics = self._evaluate(probe.split, load)
+        return Score(probe, rounded(metrics))
+
+    def _evaluate(self, split: Split, action: _Action) -> dict[str, float]:
+        trainer = self._built.trainer
+        set_callbacks(trainer, [self._session.confinement, *self._callbacks, _Prepare(action)])
+        loop = trainer.test if split == "test" else trainer.validate
+        with isolate_rng():
+            loaders = loop(self._built.model, datamodule=self._built.data, verbose=False)
+        return scalars({name: value for logged in loaders for name, value in logged.items()}, split)
+
+    def _refresh(self, weights: Weights, split: Split) -> Weights:
+        """Return `weights` with BatchNorm statistics measured afresh on training batches.
+
+        The batches take the place of `split`'s. That needs no `forward`, runs the DataModule's
+        transfer hooks, and leaves dropout and every other noise off.
+        """
+        trainer, model, data = self._built.trainer, self._built.model, self._built.data
+        stage = "test" if split == "test" else "val"
+        loader, limit = f"{stage}_dataloader", f"limit_{stage}_batches"
+
+        def training_batches() -> Iterator[Any]:
+            loaders = CombinedLoader(self._training_loaders, "max_size_cycle")
+            return (batch for batch, _, _ in loaders)
+
+        with ExitStack() as stack:
+
+            def start(module: LightningModule) -> None:
+                module.load_state_dict(weights)
+                stack.enter_context(remeasuring(self._session.trained_norms()))
+
+            source = model if data is None else data
+            stack.callback(setattr, trainer, limit, getattr(trainer, limit))
+            stack.callback(setattr, source, loader, getattr(source, loader))
+            setattr(source, loader, training_batches)
+            setattr(trainer, limit, REFRESH_BATCHES)
+            self._evaluate(split, start)
+        state = model.state_dict()
+        measured = [name for name in state if name.endswith(("running_mean", "running_var"))]
+        return weights | {name: state[name].clone() for name in measured}

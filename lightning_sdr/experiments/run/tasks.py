@@ -1,0 +1,135 @@
+"""One run's whole work, in whichever process does it: train unless stored, then score."""
+
+import gc
+import logging
+import os
+import time
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from lightning.fabric.utilities.warnings import PossibleUserWarning
+from msgspec import structs
+
+from lightning_sdr.experiments.metrics import require
+from lightning_sdr.experiments.records import FinishedRun, Probe, Question, Score
+from lightning_sdr.experiments.run.probes import VALIDATION, all_probes
+from lightning_sdr.experiments.run.resuming import Progress
+from lightning_sdr.experiments.run.scoring import Scorer
+from lightning_sdr.experiments.run.session import Session
+from lightning_sdr.experiments.run.store import RunFolder, Weights
+from lightning_sdr.experiments.run.training import train
+from lightning_sdr.experiments.run_spec import RunSpec
+
+
+@dataclass(frozen=True)
+class Task:
+    """A `trial` is scored on validation data only, and keeps its scratch for a later task."""
+
+    label: str
+    run: RunSpec
+    question: Question
+    trial: bool
+    needs_validation: bool
+    output: Path
+    keep_weights: bool
+    threads: int
+
+    @property
+    def folder(self) -> RunFolder:
+        return RunFolder.of(self.output, self.run.key)
+
+    def missing(self, finished: FinishedRun) -> list[Probe]:
+        metric = self.question.metric
+        taken = {s.probe for s in finished.scores if s.metrics is None or metric in s.metrics}
+        wanted = [VALIDATION] if self.trial else all_probes(self.question, finished)
+        return [probe for probe in wanted if probe not in taken]
+
+
+def _restore_environment(saved: dict[str, str]) -> None:
+    os.environ.clear()
+    os.environ.update(saved)
+
+
+@contextmanager
+def plain_lightning() -> Iterator[None]:
+    """Hide the banner and the advice that each of many Trainers would repeat, and hide Slurm."""
+    with ExitStack() as stack:
+        stack.callback(logging.disable, logging.root.manager.disable)
+        logging.disable(max(logging.INFO, logging.root.manager.disable))
+        stack.enter_context(warnings.catch_warnings())
+        warnings.simplefilter("ignore", PossibleUserWarning)
+        warnings.filterwarnings("ignore", ".*LeafSpec.*")
+        warnings.filterwarnings("ignore", "Be aware that when using `ckpt_path`")
+        stack.callback(_restore_environment, dict(os.environ))
+        # Lightning's way to say that the job is not its own to divide, checkpoint or queue again.
+        os.environ["SLURM_JOB_NAME"] = "interactive"
+        yield
+
+
+def _stored_weights(task: Task, finished: FinishedRun | None) -> dict[str, Weights | None] | None:
+    """Return the weights that the missing scores need, or None if only training can give them."""
+    if finished is None:
+        return None
+    if task.needs_validation and not finished.has_validation:
+        return None  # Training says what is wrong, before its first step.
+    weights: dict[str, Weights | None] = {}
+    for name in {probe.weights for probe in task.missing(finished)}:
+        if name not in finished.checksums:
+            return None
+        checksum = finished.checksums[name]
+        weights[name] = None if checksum is None else task.folder.load_weights(name, checksum)
+        if checksum is not None and weights[name] is None:
+            return None
+    return weights
+
+
+def _train_and_score(task: Task, gpu: int | None, progress: Progress | None) -> FinishedRun:
+    folder, start = task.folder, time.monotonic()
+    finished, session = folder.read(), None
+    weights = _stored_weights(task, finished)
+    if finished is None or weights is None:
+        trained = train(
+            task.run, task.question, task.needs_validation, folder.scratch, gpu, progress
+        )
+        weights, session = trained.weights, trained.session
+        checksums = {
+            name: None if one is None else folder.save_weights(name, one, task.keep_weights)
+            for name, one in weights.items()
+        }
+        seconds = time.monotonic() - start
+        finished = structs.replace(trained.finished, checksums=checksums, seconds=seconds)
+        folder.write(finished)
+        for checkpoint in folder.scratch.glob("*.ckpt"):
+            checkpoint.unlink()
+    scorer, scores = None, {score.probe: score for score in finished.scores}
+    for probe in task.missing(finished):
+        if (state := weights[probe.weights]) is None:
+            scores[probe] = Score(probe, None)
+            continue
+        session = session or Session.untrained(task.run, folder.scratch, gpu)
+        scorer = scorer or Scorer(session, task.question.metric)
+        scores[probe] = scorer.score(state, probe)
+        require(task.question.metric, scores[probe].metrics or {}, probe.split)
+    finished = structs.replace(finished, scores=list(scores.values()))
+    folder.write(finished)
+    if not task.trial:
+        folder.clear_scratch()
+    return finished
+
+
+def perform(task: Task, gpu: int | None = None, progress: Progress | None = None) -> FinishedRun:
+    with ExitStack() as stack:
+        stack.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(task.threads)
+        stack.enter_context(plain_lightning())
+        stack.enter_context(task.folder.locked())
+        # A Trainer and its model refer to each other, so finished runs would pile up. Freezing
+        # spares the collector the libraries' million objects.
+        gc.freeze()
+        stack.callback(gc.unfreeze)
+        stack.callback(gc.collect)
+        return _train_and_score(task, gpu, progress)

@@ -1,0 +1,146 @@
+"""Training one run to its weights. Test data is not read."""
+
+import signal
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.utilities.exceptions import SIGTERMException
+from lightning.pytorch.utilities.seed import isolate_rng
+from typing_extensions import override
+
+from lightning_sdr.callbacks.internals import metrics_of_running_loop
+from lightning_sdr.experiments.dropout_switch import DropoutOff
+from lightning_sdr.experiments.metrics import merit, scalars
+from lightning_sdr.experiments.records import FinishedRun, Question
+from lightning_sdr.experiments.run.guards import DivergenceWatch, EarlyChecks, has_test
+from lightning_sdr.experiments.run.probes import best_weights
+from lightning_sdr.experiments.run.recording import Recorder
+from lightning_sdr.experiments.run.resuming import EpochCheckpoint, Progress, SameBatches
+from lightning_sdr.experiments.run.session import Session
+from lightning_sdr.experiments.run.store import Weights
+from lightning_sdr.experiments.run_spec import RunSpec, digest
+from lightning_sdr.recipes import ConfigError
+from lightning_sdr.recipes.stacking import is_ours
+
+
+def _copy_weights(module: LightningModule) -> Weights:
+    """Copy the state to the CPU, with tied tensors still tied, so that they are stored once."""
+    copies: dict[tuple[Any, ...], torch.Tensor] = {}
+
+    def copy(value: Any) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return value
+        if value.layout != torch.strided:
+            return value.detach().to("cpu", copy=True)
+        place = value.data_ptr(), value.dtype, value.shape, value.stride()
+        if place not in copies:
+            copies[place] = value.detach().to("cpu", copy=True)
+        return copies[place]
+
+    state = module.state_dict()  # Changed in place, as it also carries the layers' versions.
+    state.update({name: copy(value) for name, value in state.items()})
+    return state
+
+
+class _BestWeights(Callback):
+    """Keep the weights that validated best."""
+
+    def __init__(self, question: Question) -> None:
+        self._question = question
+        self._merit = float("-inf")
+        self._validated: Weights | None = None
+        self.weights: Weights | None = None
+
+    @override
+    def state_dict(self) -> dict[str, Any]:
+        return {"merit": self._merit, "weights": self.weights}
+
+    @override
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._merit, self.weights = state_dict["merit"], state_dict["weights"]
+
+    @override
+    def on_validation_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any
+    ) -> None:
+        # Now, and not at the end, since weight averaging swaps its own in only for the batches.
+        if self._validated is None and not trainer.sanity_checking:
+            self._validated = _copy_weights(pl_module)
+
+    @override
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        score = scalars(metrics_of_running_loop(trainer), "validation").get(self._question.metric)
+        if self._validated and merit(score, self._question.mode) > self._merit:
+            self._merit, self.weights = merit(score, self._question.mode), self._validated
+        self._validated = None
+
+
+@dataclass(frozen=True)
+class Trained:
+    """`weights` has None for those that the run diverged too early to have."""
+
+    finished: FinishedRun
+    weights: dict[str, Weights | None]
+    session: Session
+
+
+def _seeds_itself(run: RunSpec) -> bool:
+    sections = [run.config["model"], run.config["data"]]
+    return all(section and is_ours(section["class_path"]) for section in sections)
+
+
+def train(
+    run: RunSpec,
+    question: Question,
+    needs_validation: bool,
+    scratch: Path,
+    gpu: int | None,
+    progress: Progress | None,
+) -> Trained:
+    """Train `run`, or continue it."""
+    recorder, divergence = Recorder(), DivergenceWatch()
+    checks, best = EarlyChecks(question, needs_validation), _BestWeights(question)
+    # A checkpoint that did not follow the best weights cannot continue a run that must.
+    name = f"last-{digest(best_weights(question))}" if question.early_stopping else "last"
+    checkpoint = EpochCheckpoint(scratch / f"{name}.ckpt", progress)
+    callbacks: list[Callback] = [recorder, divergence, checks, checkpoint]
+    callbacks += [best] * question.early_stopping + [DropoutOff()] * run.dropout_off
+    callbacks += [] if _seeds_itself(run) else [SameBatches(run.seed)]
+    session = Session(run, scratch, gpu, callbacks)
+    built, diverged = session.built, False
+    checks.meet(built)
+    try:
+        # Scoring then meets the generators as `setup` did, so a random split comes out the same.
+        with isolate_rng():
+            built.trainer.fit(
+                built.model, datamodule=built.data, ckpt_path=checkpoint.usable(), weights_only=True
+            )
+    except SIGTERMException:
+        raise SystemExit(128 + signal.SIGTERM) from None  # Lightning's own would report success.
+    except (ConfigError, OSError):
+        raise
+    except Exception:
+        if built.trainer.received_sigterm:  # It also reached a loader's workers.
+            raise SystemExit(128 + signal.SIGTERM) from None
+        # A model may trip over its own NaN before the watch next looks.
+        if not divergence.sees_divergence(built.model):
+            raise
+        diverged = True
+    weights = {"last": None if diverged else _copy_weights(built.model)}
+    if question.early_stopping:
+        weights[best_weights(question)] = best.weights
+    finished = FinishedRun(
+        seed=run.seed,
+        config=run.config,
+        dropout_off=run.dropout_off,
+        diverged=diverged,
+        device=built.trainer.strategy.root_device.type,
+        history=recorder.history,
+        has_test=has_test(built),
+        has_validation=checks.has_validation,
+        has_batch_norm=bool(session.trained_norms()),
+    )
+    return Trained(finished, weights, session)

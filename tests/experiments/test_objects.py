@@ -1,0 +1,131 @@
+"""Comparisons of a user's own objects: factories, and callbacks as arms."""
+
+import inspect
+from pathlib import Path
+
+import pytest
+import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import Callback, ModelCheckpoint, TQDMProgressBar
+from lightning.pytorch.loggers import CSVLogger
+from torch.utils.data import DataLoader
+
+from lightning_sdr import RelativeNoise, StochasticDeltaRule, WeightNoiseCallback
+from lightning_sdr.experiments import compare
+from lightning_sdr.experiments.plan.options import option_names
+from tests.experiments.own_code import Points, Regressor, Sums, Walker
+
+
+def test_each_factory_is_called_once_a_run_after_seeding_and_dropout_stays_on(with_objects, events):
+    seeds = []
+
+    def seeded(make):
+        return lambda: seeds.append(torch.initial_seed()) or make()
+
+    arms = {"as is": [], "noise": [WeightNoiseCallback(RelativeNoise(0.1))]}
+    options = {"model": seeded(Regressor), "data": seeded(Sums), "arms": arms, "seeds": [3, 8]}
+    done = with_objects(**options, weight_noise=[0.1], noise_draws=1)
+    assert seeds == [3] * 4 + [8] * 4
+    assert [module.dropout.p for module, _ in events("fit")] == [0.5] * 4
+    assert done.results["measures"][0]["arms"]["noise"]["difference"] != 0
+    with_objects(**options)
+    assert len(seeds) == 8
+
+
+def test_each_run_gets_a_fresh_copy_of_its_callbacks(with_objects):
+    epochs = []
+
+    class Counter(Callback):
+        count = 0
+
+        def on_train_epoch_end(self, trainer, module):
+            self.count += 1
+            epochs.append(self.count)
+
+    with_objects(arms={"counted": Counter()}, seeds=2)
+    assert epochs == [1, 2, 1, 2]
+
+
+def test_the_advised_lines_make_the_arms_callback_again(with_objects):
+    noise = WeightNoiseCallback(RelativeNoise(0.25), exclude="*.bias")
+    done = with_objects(arms={"own": [noise], "named": ["sdr", {"sdr.beta": 0.2}]})
+    pasted = {}
+    for arm in done.results["arms"]:
+        exec(arm["usage"], made := {})
+        pasted[arm["name"]] = made["callbacks"]
+    again = with_objects(arms=pasted, output="pasted")
+    assert again.results["measures"] == done.results["measures"]
+
+
+def test_noise_among_the_trainers_callbacks_becomes_an_arm(with_objects, regress, events):
+    task = {"metric": "error", "arms": {"none": []}}
+    with_objects(model=Walker, data=None, trainer={"callbacks": StochasticDeltaRule()}, **task)
+    config = {"model": Walker, "trainer.callbacks": [{"class_path": StochasticDeltaRule}]}
+    done = compare({"trainer.max_epochs": 1, **config}, seeds=1, quiet=True, **task)
+    assert ["StochasticDeltaRule" in names for _, names in events("fit")] == [False, True] * 2
+    assert list(done.verdicts) == ["own-noise"]
+
+
+def test_noise_that_the_module_brings_is_refused(with_objects):
+    class Noisy(Regressor):
+        def configure_callbacks(self):
+            return StochasticDeltaRule()
+
+    with pytest.raises(ValueError, match="configure_callbacks adds StochasticDeltaRule"):
+        with_objects(model=Noisy)
+
+
+def test_the_trainers_own_objects_write_nothing(with_objects):
+    callbacks = [ModelCheckpoint("models"), TQDMProgressBar()]
+    with_objects(
+        trainer={"callbacks": callbacks, "logger": CSVLogger("logs"), "profiler": "simple"}
+    )
+    assert [path.name for path in Path().iterdir()] == ["comparisons"]
+
+
+def test_a_grid_reaches_a_factorys_arguments_and_loaders_can_be_the_data(with_objects):
+    loaders = tuple(DataLoader(Points(seed, 32), batch_size=16) for seed in range(2))
+    done = with_objects(model=Regressor, data=lambda: loaders, grid={"model.lr": [1e-6, 0.05]})
+    assert done.results["arms"][0]["chosen"] == {"model.lr": 0.05}
+    assert "a little optimistic" in done.advice
+
+
+def test_a_run_continues_whatever_objects_its_hyperparameters_hold(with_objects, events):
+    class Configured(Regressor):
+        def __init__(self, activation):
+            super().__init__()
+            self.save_hyperparameters()
+
+    Path("interrupt-0.5-1").touch()
+    with pytest.raises(InterruptedError):
+        with_objects(model=lambda: Configured(Path("relu")))
+    Path("interrupt-0.5-1").unlink()
+    with_objects(model=lambda: Configured(Path("relu")))
+    assert [epoch for _, epoch in events("epoch")] == [0, 1, 1]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (lambda: {"model": Regressor()}, "model must be a function that makes a fresh one"),
+        (lambda: {"model": lambda: 3}, "must return a lightning.pytorch.LightningModule"),
+        (lambda: {"data": lambda: 3}, "must return a lightning.pytorch.LightningDataModule"),
+        (lambda: {"trainer": {"max_epoch": 3}}, "did you mean 'max_epochs'"),
+        (lambda: {"grid": {"model.lr": [1, 2]}}, "unexpected keyword argument 'lr'"),
+        (lambda: {"arms": {"a": [RelativeNoise(0.1)]}}, "callback objects too"),
+    ],
+)
+def test_bad_objects_are_named(with_objects, options, message):
+    with pytest.raises(ValueError, match=message):
+        with_objects(**options())
+
+
+def test_a_trainer_in_place_of_its_arguments_is_refused():
+    with pytest.raises(ValueError, match="trainer must be a mapping"):
+        compare(model=Regressor, trainer=Trainer(logger=False))
+
+
+def test_every_option_is_an_argument_and_is_documented():
+    manual = (Path(__file__).parents[2] / "docs" / "compare.md").read_text(encoding="utf-8")
+    assert list(inspect.signature(compare).parameters) == option_names("python")
+    assert [name for name in option_names("flag") if f"`{name}`" not in manual] == []
