@@ -23,13 +23,13 @@ def _parser() -> argparse.ArgumentParser:
     )
     for option in fields(Options):
         if option.name in option_names("flag"):
-            switch = (
-                {"action": argparse.BooleanOptionalAction} if option.name in switch_names() else {}
+            reading = dict(option.metadata["flag"])
+            if option.name in switch_names():
+                reading["action"] = argparse.BooleanOptionalAction
+            default = f" Default: {option.default}." if option.default else ""
+            parser.add_argument(
+                f"--{option.name}", help=option.metadata["about"] + default, **reading
             )
-            about = option.metadata["about"] + (
-                f" Default: {option.default}." if option.default else ""
-            )
-            parser.add_argument(f"--{option.name}", help=about, **switch, **option.metadata["flag"])
     return parser
 
 

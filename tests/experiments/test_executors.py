@@ -113,7 +113,10 @@ def test_slurm(regress, events, slurm):
 
 @pytest.mark.parametrize(
     ("parameters", "message"),
-    [({"partition": "none"}, "Slurm refused.*partition"), ({"partiton": "a"}, "did you mean")],
+    [
+        ({"partition": "none"}, "Slurm refused.*partition"),
+        ({"partiton": "a"}, "partiton.* partition"),
+    ],
 )
 def test_what_slurm_refuses_is_told(regress, slurm, parameters, message):
     with pytest.raises(ValueError, match=message):

@@ -77,7 +77,8 @@ def _named_arms(
     known = settings.recipe_arms if isinstance(settings.recipe_arms, Mapping) else {}
     control = next(iter(known), AS_IS if resolver.has_factories else CONTROL)
     rounding = _rounding(settings, resolver)
-    arms, eased = {control: known.get(control)}, []
+    arms: dict[str, Any] = {control: known.get(control)}
+    eased = []
     for name in names:
         if name in known or name in (CONTROL, control):
             arms[name] = known.get(name)

@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import re
 import shlex
 from collections.abc import Mapping
 from contextlib import suppress
@@ -32,7 +33,7 @@ def _source(value: Any) -> str:
         return _call(resolve_name(value["class_path"]), value.get("init_args", {}))
     if callable(value) and hasattr(value, "__qualname__"):
         return str(value.__qualname__)
-    if type(value).__repr__ is not object.__repr__:
+    if any("__repr__" in vars(kind) for kind in type(value).__mro__[:-1]):
         return repr(value)
     if type(value).__init__ is object.__init__:
         return f"{type(value).__name__}()"
@@ -96,7 +97,8 @@ def usage(run: RunSpec, stack: list[Change], changes: Json, resolver: Resolver) 
         if run.config.get(key) is not None
     ]
     if callbacks := ", ".join([*methods, *changes.get("callbacks", [])]):
-        if names := [name for name in lightning_sdr.__all__ if f"{name}(" in callbacks]:
+        called = re.findall(r"(\w+)\(", callbacks)
+        if names := [name for name in dir(lightning_sdr) if name in called]:
             lines.insert(0, f"from lightning_sdr import {', '.join(sorted(names))}")
         lines.append(f"callbacks = [{callbacks}]  # Add these to your Trainer's.")
     return "\n".join(lines)

@@ -1,7 +1,8 @@
 """Slurm, through submitit, as a `concurrent.futures.Executor`."""
 
-import inspect
 import os
+import pickle
+import re
 import signal
 import subprocess
 import sys
@@ -19,7 +20,6 @@ from typing_extensions import override
 
 from lightning_sdr.experiments.stored import Json
 from lightning_sdr.recipes import ConfigError
-from lightning_sdr.recipes.errors import suggestion
 
 _ARRAY_SIZE = 1000  # Slurm's default MaxArraySize allows no more.
 _MOST_TIMEOUTS = 100
@@ -41,8 +41,6 @@ class _Job:
     folder: Path
 
     def __call__(self) -> Any:
-        import cloudpickle
-
         sys.path[:0] = self.path
         signalled = threading.Event()
 
@@ -56,7 +54,7 @@ class _Job:
         signal.signal(signal.SIGTERM, stop)
         try:
             with chdir(self.folder):
-                return cloudpickle.loads(self.call)()
+                return pickle.loads(self.call)()
         except Exception:
             if signalled.wait(_SECONDS_FOR_A_SIGNAL):
                 stop()
@@ -83,12 +81,12 @@ class SlurmExecutor(Executor):
         import submitit  # An extra.
 
         self._slurm = submitit.SlurmExecutor(folder, max_num_timeout=_MOST_TIMEOUTS)
-        known = inspect.signature(submitit.slurm.slurm._make_sbatch_string).parameters
-        for key in parameters.keys() - known.keys():
-            hint = suggestion(key, known, "sbatch's other options go in additional_parameters.")
-            raise ConfigError(f"slurm has no parameter {key!r}; {hint}")
         limit = {"array_parallelism": jobs} if jobs else {}
-        self._slurm.update_parameters(**limit | parameters)
+        try:
+            self._slurm.update_parameters(**limit | parameters)
+        except ValueError as error:
+            listed = re.sub(r" \(default: .*\)", "", str(error)).replace("\n  - ", " ")
+            raise ConfigError(f"slurm: {'. '.join(listed.splitlines())}.") from None
         self._gathered: list[tuple[_Job, Future[Any]]] | None = None
         self._running: dict[Future[Any], Any] = {}
         self._stopping = threading.Event()
@@ -97,7 +95,8 @@ class SlurmExecutor(Executor):
 
     @contextmanager
     def array(self) -> Iterator[None]:
-        self._gathered = gathered = []
+        gathered: list[tuple[_Job, Future[Any]]] = []
+        self._gathered = gathered
         try:
             yield
         finally:
@@ -107,7 +106,7 @@ class SlurmExecutor(Executor):
 
     @override
     def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
-        import cloudpickle
+        import cloudpickle  # type: ignore[import-untyped]  # It comes with submitit.
 
         job = _Job(cloudpickle.dumps(partial(fn, *args, **kwargs)), list(sys.path), Path.cwd())
         future: Future[Any] = Future()
