@@ -21,6 +21,7 @@ overlays:
   evolutional-dropout:
     model: {init_args: {dropout: 0.5}}
   image-folder: {}
+  pretrained: {}
   fast: {}
 compare:
   arms:

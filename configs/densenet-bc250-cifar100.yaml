@@ -30,6 +30,7 @@ overlays:
     # At so low a rate the multinomial sampler would add five times dropout's variance.
     evolutional_dropout: {sampler: bernoulli}
   image-folder: {}
+  pretrained: {}
   fast: {}
 compare:
   arms:

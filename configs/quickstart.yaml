@@ -20,4 +20,5 @@ overlays:
   evolutional-dropout:
     model: {init_args: {dropout: 0.5}}
   image-folder: {}
+  pretrained: {}
   fast: {}

@@ -3,34 +3,27 @@
 import sys
 from collections.abc import Sequence
 from importlib import import_module
-from importlib.metadata import version
 
-from lightning_sdr.recipes.errors import ConfigError, is_bad_input, suggestion
+from lightning_sdr.cli.failures import reporting_failures
+from lightning_sdr.recipes.errors import ConfigError, suggestion
 
-_TRAINER_COMMANDS = {
+# Each is a module here with its own `main`, imported on demand to keep torch out of `--help`.
+_COMMANDS = {
     "fit": "Train a model, test it, and save the run.",
-    "validate": "Score a checkpoint on the validation data.",
-    "test": "Score a checkpoint on the test data.",
-    "predict": "Save a checkpoint's predictions.",
-}
-# Each is a module here with its own `main`, imported on demand to keep matplotlib out of `fit`.
-_MODULE_COMMANDS = {
+    "validate": "Score a run on the validation data.",
+    "test": "Score a run on the test data.",
+    "predict": "Label new images with a run's model.",
+    "export": "Save a run's model as an ONNX file or a torch.export program.",
     "compare": "Train each method beside a no-noise control, and say which helps.",
     "plot": "Draw the curves of one run.",
     "configs": "List the packaged recipes and overlays.",
 }
-_COMMANDS = _TRAINER_COMMANDS | _MODULE_COMMANDS
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     """Run a subcommand. Bad input ends in one line and exit status 2; bugs keep their traceback."""
-    try:
+    with reporting_failures():
         _dispatch(list(sys.argv[1:] if argv is None else argv))
-    except Exception as error:
-        if not is_bad_input(error):
-            raise
-        print("error:", *str(error).splitlines(), file=sys.stderr)
-        raise SystemExit(2) from None
 
 
 def _dispatch(argv: list[str]) -> None:
@@ -38,10 +31,10 @@ def _dispatch(argv: list[str]) -> None:
     if command in ("-h", "--help"):
         print(_usage())
     elif command == "--version":
-        print(version("lightning-sdr"))
-    elif command in _TRAINER_COMMANDS:
-        import_module("lightning_sdr.cli.training").main(command, args)
-    elif command in _MODULE_COMMANDS:
+        print(import_module("importlib.metadata").version("lightning-sdr"))
+    elif command in ("validate", "test"):
+        import_module("lightning_sdr.cli.evaluate").main(command, args)
+    elif command in _COMMANDS:
         if status := import_module(f"lightning_sdr.cli.{command}").main(args):
             raise SystemExit(status)
     else:

@@ -1,16 +1,16 @@
-"""When the command line saves checkpoints, and which ones it will load."""
+"""When the command line saves checkpoints."""
 
-import pickle
+import signal
 import time
 from pathlib import Path
 from typing import Any
 
-import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint, ModelCheckpoint
 from typing_extensions import override
 
-from lightning_sdr.recipes import ConfigError
+from lightning_sdr.callbacks.internals import batches_begun_in_epoch, is_dry_run, skip_this_save
+from lightning_sdr.cli.failures import Terminated, set_handler
 
 _SECONDS_BETWEEN_SAVES = 600.0
 # Ranks must agree on the time, and that costs a collective.
@@ -18,34 +18,67 @@ _STEPS_BETWEEN_CLOCK_READS = 50
 
 
 class LastCheckpoint(Checkpoint):
-    """Keeps one file up to date: after each epoch, and every ten minutes of a long one."""
+    """Keeps one file up to date: after each epoch, every ten minutes, and before SIGTERM's exit."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self._saved_at = time.monotonic()
+        self._signalled = False
+        self._stopping = False
+
+    @override
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # Lightning's own handler stops where no resume is exact, and saves nothing.
+        set_handler(signal.SIGTERM, self._note_sigterm)
+
+    def _note_sigterm(self, *_: object) -> None:
+        self._signalled = True
+        if hasattr(signal, "SIGCHLD"):
+            # A scheduler signals a loader's workers too, and torch raises as soon as one ends.
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+
+    def _any_rank_signalled(self, trainer: Trainer) -> bool:
+        return trainer.strategy.reduce_boolean_decision(self._signalled, all=False)
 
     @override
     def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
-        if trainer.global_step % _STEPS_BETWEEN_CLOCK_READS or _inside_window(trainer):
-            return
         # A resume from an epoch's last batch would skip that epoch's validation.
-        due = not trainer.is_last_batch and (
-            time.monotonic() - self._saved_at >= _SECONDS_BETWEEN_SAVES
-        )
-        if trainer.strategy.broadcast(due):
+        if trainer.is_last_batch or _inside_window(trainer):
+            return
+        if self._any_rank_signalled(trainer):
             self._save(trainer)
+            raise Terminated
+        if trainer.global_step % _STEPS_BETWEEN_CLOCK_READS == 0:
+            due = time.monotonic() - self._saved_at >= _SECONDS_BETWEEN_SAVES
+            if trainer.strategy.broadcast(due):
+                self._save(trainer)
 
     @override
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._save(trainer)
+        self._stopping = self._any_rank_signalled(trainer)
+
+    @override
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._stopping:  # Only now has the last epoch been logged.
+            raise Terminated
 
     @override
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # Other callbacks finish the weights in this hook, as weight averaging does.
         self._save(trainer)
+        if self._any_rank_signalled(trainer):
+            raise Terminated
+
+    @override
+    def on_exception(
+        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
+    ) -> None:
+        if self._signalled and isinstance(exception, RuntimeError):
+            exception.__cause__ = Terminated()  # A worker or another rank ended first.
 
     def _save(self, trainer: Trainer) -> None:
-        if not (_inside_window(trainer) or trainer.fast_dev_run):  # type: ignore[attr-defined]
+        if not (_inside_window(trainer) or is_dry_run(trainer)):
             trainer.save_checkpoint(trainer.strategy.broadcast(self.path), weights_only=False)
             self._saved_at = time.monotonic()
 
@@ -58,40 +91,10 @@ class WholeWindows(Callback):
         if _inside_window(trainer):
             for callback in trainer.checkpoint_callbacks:
                 if isinstance(callback, ModelCheckpoint):
-                    # It skips a step that it believes saved, and has no public switch.
-                    callback._last_global_step_saved = trainer.global_step
+                    skip_this_save(callback, trainer)
 
 
 def _inside_window(trainer: Trainer) -> bool:
-    done = trainer.fit_loop.epoch_loop.batch_progress.current.ready
+    done = batches_begun_in_epoch(trainer)
     last = trainer.is_last_batch or done == trainer.num_training_batches
     return done % trainer.accumulate_grad_batches != 0 and not last
-
-
-def check_checkpoint(path: str, trainer: Trainer, *, resuming: bool) -> None:
-    """Refuse a file that is no checkpoint, and a resume that would silently drop its sigma."""
-    if "://" in path or Path(path).is_dir():
-        return  # Remote and sharded checkpoints are the strategy's to read.
-    if not Path(path).is_file():
-        raise ConfigError(f"--ckpt_path {path} does not exist.")
-    try:
-        checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-    except pickle.UnpicklingError:
-        raise ConfigError(
-            f"{path} holds objects other than tensors and plain values, which are unsafe to load."
-        ) from None
-    except (RuntimeError, OSError):
-        checkpoint = None
-    if not isinstance(checkpoint, dict) or "state_dict" not in checkpoint:
-        raise ConfigError(f"{path} is not a Lightning checkpoint, or was cut short.")
-    if not resuming:
-        return
-    if "optimizer_states" not in checkpoint:
-        raise ConfigError(f"{path} holds weights only, so training cannot resume from it.")
-    claimed = {callback.state_key for callback in trainer.callbacks}  # type: ignore[attr-defined]
-    for key, state in checkpoint.get("callbacks", {}).items():
-        if key.startswith("StochasticDeltaRule") and state.get("sigma") and key not in claimed:
-            raise ConfigError(
-                f"{path} holds the sigma of {key}, which this config lacks; "
-                "resume with the run's own config.yaml."
-            )

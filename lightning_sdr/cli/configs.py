@@ -3,7 +3,7 @@
 from argparse import ArgumentParser
 from collections.abc import Sequence
 
-from lightning_sdr.recipes.files import overlay_names, packaged_paths, recipe_names, summary
+from lightning_sdr.recipes.packaged import overlay_names, packaged_paths, recipe_names, summary
 
 
 def main(argv: Sequence[str]) -> None:

@@ -1,11 +1,14 @@
-"""One folder a run, never shared with another run."""
+"""One folder a run, never shared with another run or another process."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 
+from filelock import FileLock, Timeout
 from lightning.pytorch.utilities import rank_zero_only
 
-from lightning_sdr.recipes import ConfigError
+from lightning_sdr.recipes import ConfigError, resolve
 from lightning_sdr.recipes.checkpoints import replacing
 from lightning_sdr.recipes.files import FORMAT_VERSION, Config, dump_config, read_config
 
@@ -22,15 +25,19 @@ def interrupted_folder(config: Config, ckpt_path: str | None) -> Path | None:
     """Return the folder of the run that `config` continues unchanged from its last checkpoint."""
     if ckpt_path is None or not Path(ckpt_path).absolute().match(str(LAST_CHECKPOINT)):
         return None
-    folder = Path(ckpt_path).absolute().parents[1]
-    if not (folder / CONFIG_FILE).is_file():
+    saved = Path(ckpt_path).absolute().parents[1] / CONFIG_FILE
+    if not saved.is_file():
         return None
-    saved = read_config(folder / CONFIG_FILE) | {"format_version": FORMAT_VERSION}
-    return folder if saved == config else None
+    if read_config(saved) | {"format_version": FORMAT_VERSION} == config:
+        return saved.parent
+    with suppress(ValueError):  # An older release wrote fewer defaults down.
+        if resolve([f"--config={saved}"], read_data=False) == config:
+            return saved.parent
+    return None
 
 
 def new_folder(config: Config, name: str) -> Path:
-    """Create the next `version_N` of `name`, holding `config`. Other ranks get an unused path."""
+    """Create the next `version_N` of `name`. Other ranks get an unused path."""
     root = str(config["trainer"]["default_root_dir"] or "runs")
     if "://" in root:
         raise ConfigError(f"trainer.default_root_dir must be a local folder, got {root!r}.")
@@ -51,6 +58,36 @@ def new_folder(config: Config, name: str) -> Path:
         except FileExistsError:
             continue  # A run that started at the same moment has it.
         break
-    with replacing(folder / CONFIG_FILE) as stream:
-        stream.write(dump_config(config).encode())
     return folder
+
+
+def write_config(config: Config, folder: Path) -> None:
+    if is_writer():
+        with replacing(folder / CONFIG_FILE) as stream:
+            stream.write(dump_config(config).encode())
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Keep other processes out. The system frees the lock of one that is killed."""
+    if not is_writer():
+        yield
+        return
+    lock = FileLock(folder / ".lock", timeout=0)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise ConfigError(f"Another process is training in {folder}; wait or stop it.") from None
+    except PermissionError as error:
+        raise ConfigError(f"Cannot write to {folder}: {error.strerror}.") from None
+    try:
+        yield
+    finally:
+        with suppress(OSError):  # Windows cannot remove a file that is open.
+            Path(lock.lock_file).unlink()
+        lock.release()
+
+
+def check_new_file(path: Path) -> None:
+    if path.exists() or path.is_symlink():
+        raise ConfigError(f"{path} exists already; remove it or choose another --output.")

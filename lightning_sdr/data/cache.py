@@ -2,12 +2,21 @@
 
 import os
 from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass
 
 from torch import Tensor
 
-from lightning_sdr.data.images import Examples
+from lightning_sdr.data.examples import Examples
 
-Decoded = dict[str, Examples[Tensor]]
+
+@dataclass(frozen=True)
+class Decoded:
+    """The splits, and what only reading them tells."""
+
+    splits: dict[str, Examples[Tensor]]
+    classes: list[str]
+    bit_depth: int | None = None
+
 
 _last: dict[Hashable, Decoded] = {}
 

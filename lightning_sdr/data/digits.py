@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from typing_extensions import override
 
-from lightning_sdr.data.images import Examples
+from lightning_sdr.data.examples import Examples
 from lightning_sdr.data.in_memory import InMemoryDataModule
 from lightning_sdr.data.splits import split_indices
 

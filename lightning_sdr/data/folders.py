@@ -1,98 +1,140 @@
-"""Finds the images and classes in `root/train/<class>/`, `root/val/` and `root/test/`."""
+"""Finds the splits and classes in `root/train/<class>/`, `root/val/` and `root/test/`."""
 
-import os
-import unicodedata
-from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
-from lightning_sdr.data.images import Examples
-
-# Pillow may lack a reader for the last three; an error is better than leaving them out unseen.
-_EXTENSIONS = (
-    *(".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp"),
-    *(".ppm", ".pgm", ".pbm", ".avif", ".heic", ".heif"),
+from lightning_sdr.data.examples import Examples
+from lightning_sdr.data.files import (
+    EXTENSIONS,
+    Entry,
+    broken_link,
+    entries_of,
+    images_below,
+    is_image,
+    name_of,
+    visible_entries,
 )
-_LITTER = ("__MACOSX", "__pycache__", "@eaDir")
+from lightning_sdr.data.notices import notify
+
+_SPLIT_NAMES = {
+    "train": ("train", "training"),
+    "val": ("val", "valid", "validation"),
+    "test": ("test", "testing"),
+}
 
 Listing = dict[str, Examples[tuple[str, ...]]]
 
 
-def _name(entry: os.DirEntry[str]) -> str:
-    # macOS and Linux spell an accented letter with different code points.
-    return unicodedata.normalize("NFC", entry.name)
+@dataclass(frozen=True)
+class Layout:
+    """A label is a place in `classes`. `test_note` is set if there is no real test set."""
+
+    root: Path
+    folders: dict[str, Path]
+    classes: list[str]
+    test_note: str | None
 
 
-def _entries(folder: str | Path) -> list[os.DirEntry[str]]:
-    with os.scandir(folder) as entries:
-        shown = [e for e in entries if not e.name.startswith(".") and e.name not in _LITTER]
-    return sorted(shown, key=_name)
-
-
-def _is_image(entry: os.DirEntry[str]) -> bool:
-    return entry.name.lower().endswith(_EXTENSIONS) and not entry.is_dir()
-
-
-def _images_below(folder: str) -> Iterator[str]:
-    for entry in _entries(folder):
-        if entry.is_dir():
-            yield from _images_below(entry.path)
-        elif _is_image(entry):
-            yield entry.path
-
-
-def _split_folders(root: Path) -> dict[str, Path]:
-    """Map splits to folders. A lone `val/` is the test set, as it is for ImageNet."""
+def find_layout(root: Path) -> Layout:
     if not root.is_dir():
         raise FileNotFoundError(f"root {root} is not a folder.")
-    found = {name: root / name for name in ("train", "val", "test") if (root / name).is_dir()}
+    entries = visible_entries(root)
+    found = {split: path for split in _SPLIT_NAMES if (path := _split_folder(split, entries))}
     if "train" not in found or len(found) == 1:
-        present = ", ".join(entry.name for entry in _entries(root)[:5]) or "nothing"
+        present = ", ".join(entry.name for entry in entries[:5]) or "nothing"
         raise FileNotFoundError(
             f"root {root} must hold train/<class>/ and test/<class>/ or val/<class>/, "
             f"but holds {present}."
         )
-    if "test" not in found:
-        found["test"] = found.pop("val")
-    return found
-
-
-def find_classes(root: Path) -> list[str]:
-    """Return the training set's class names; a label is a place in this list."""
-    train = _split_folders(root)["train"]
-    classes = sorted({_name(entry) for entry in _entries(train) if entry.is_dir()})
+    classes = sorted({name_of(entry) for entry in entries_of(found["train"]) if entry.is_dir()})
     if len(classes) < 2:
         raise ValueError(
-            f"{train} must hold a folder for each of two or more classes, found {len(classes)}."
+            f"{found['train']} must hold a folder for each of two or more classes, "
+            f"found {len(classes)}."
         )
-    return classes
+    if "test" in found and not _is_unlabelled(found["test"], classes):
+        return Layout(root, found, classes, None)
+    flat = found.pop("test", None)
+    cause = f"{flat} has no class folders" if flat else "There is no test folder"
+    if "val" not in found:
+        return Layout(root, found, classes, f"{cause}, so there is no test score.")
+    found["test"] = found.pop("val")
+    note = f"{cause}, so test scores are of {found['test']}; validation uses part of train."
+    return Layout(root, found, classes, note)
+
+
+def _split_folder(split: str, entries: list[Entry]) -> Path | None:
+    named = [entry for entry in entries if entry.name.strip().lower() in _SPLIT_NAMES[split]]
+    if problem := next(filter(None, map(broken_link, named)), None):
+        raise FileNotFoundError(f"{problem}; mend or remove it.")
+    folders = [entry for entry in named if entry.is_dir()]
+    folders = [entry for entry in folders if entry.name == split] or folders
+    if len(folders) > 1:
+        raise ValueError(
+            f"{folders[0].path} and {folders[1].path} could both be the {split} split; "
+            f"name the right one {split}."
+        )
+    return Path(folders[0]) if folders else None
+
+
+def _is_unlabelled(folder: Path, classes: list[str]) -> bool:
+    """Tell a competition's test images, loose or in one folder such as `images/`."""
+    entries = entries_of(folder)
+    inner = [name_of(entry).casefold() for entry in entries if entry.is_dir()]
+    if not inner:
+        return any(map(is_image, entries))
+    holders = {"images", "unknown", "unlabeled", "unlabelled", *_SPLIT_NAMES["test"]}
+    return len(inner) == 1 and inner[0] in holders - set(map(str.casefold, classes))
+
+
+def _holds_images(folder: str) -> bool:
+    with suppress(OSError, ValueError):
+        return any(images_below(folder))
+    return True  # It cannot be read, which is as well worth a word.
+
+
+def _report_unused(layout: Layout) -> None:
+    if layout.test_note:
+        notify(layout.test_note)
+    for entry in visible_entries(layout.root):
+        if problem := broken_link(entry):
+            notify(f"{problem}, and is not used.")
+        elif entry.is_dir() and Path(entry) not in layout.folders.values():
+            explained = f"{entry.path} has" in (layout.test_note or "")
+            if not explained and _holds_images(entry.path):
+                used = ", ".join(folder.name for folder in layout.folders.values())
+                notify(f"{entry.path} is not used; the splits are {used}.")
 
 
 def _list_split(folder: Path, classes: list[str], *, whole: bool) -> Examples[tuple[str, ...]]:
     paths: list[str] = []
     labels: list[int] = []
-    for entry in _entries(folder):
-        if _is_image(entry):
+    for entry in entries_of(folder):
+        if is_image(entry):
             raise ValueError(f"{entry.path} has no class; move it into {folder / '<class>'}.")
         if not entry.is_dir():
             continue
-        images = list(_images_below(entry.path))
+        images = list(images_below(entry.path))
         if not images:
             if whole:
-                raise ValueError(f"{entry.path} holds no images ({', '.join(_EXTENSIONS)}).")
+                raise ValueError(f"{entry.path} holds no images ({', '.join(EXTENSIONS)}).")
             continue
-        if _name(entry) not in classes:
+        if name_of(entry) not in classes:
             raise ValueError(f"{entry.path} is a class that train/ has no folder for.")
         paths += images
-        labels += [classes.index(_name(entry))] * len(images)
+        labels += [classes.index(name_of(entry))] * len(images)
     if not paths:
         raise ValueError(f"{folder} holds no images in class folders.")
     return Examples(tuple(paths), torch.tensor(labels))
 
 
-def list_images(root: Path, classes: list[str]) -> Listing:
-    return {
-        split: _list_split(folder, classes, whole=split == "train")
-        for split, folder in _split_folders(root).items()
+def list_images(layout: Layout) -> Listing:
+    listing = {
+        split: _list_split(folder, layout.classes, whole=split == "train")
+        for split, folder in layout.folders.items()
     }
+    _report_unused(layout)
+    return listing

@@ -1,10 +1,11 @@
 """Large image sets, streamed from folders with ImageNet's standard transforms."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
+from PIL import Image
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 from torchvision.transforms import v2
@@ -12,12 +13,15 @@ from typing_extensions import override
 
 from lightning_sdr._checks import check_choice, check_integer
 from lightning_sdr._seeding import derive_seed, seeded_global_generator
-from lightning_sdr.data.decode import open_image
-from lightning_sdr.data.folders import Listing, find_classes, list_images
-from lightning_sdr.data.images import Batch, Examples, ImageDataModule
-from lightning_sdr.data.normalization import fixed_normalizer
+from lightning_sdr.data.decode import BITS_USED, Framing, open_image
+from lightning_sdr.data.examples import Batch, Examples
+from lightning_sdr.data.folder_base import FolderDataModule
+from lightning_sdr.data.folders import Listing, list_images
+from lightning_sdr.data.limits import MAX_WORKERS
+from lightning_sdr.data.normalization import Normalizer, fixed_normalizer
 
 _CENTRE_CROP_SHARE = 224 / 256
+_FILES_SAMPLED_FOR_DEPTH = 256
 
 
 @dataclass
@@ -26,8 +30,9 @@ class _Batches(Dataset[Batch | ValueError]):
 
     examples: Examples[tuple[str, ...]]
     batches: Sequence[list[int]]
-    transform: v2.Transform
+    transform: Callable[[Image.Image], Tensor]
     image_size: int
+    bit_depth: int | None
     seed: int
 
     def __len__(self) -> int:
@@ -39,17 +44,23 @@ class _Batches(Dataset[Batch | ValueError]):
         images = torch.empty(len(indices), 3, self.image_size, self.image_size, dtype=torch.uint8)
         for row, example in zip(images, indices, strict=True):
             try:
-                image = open_image(self.examples.images[example], 3)
+                image = open_image(self.examples.images[example], 3, self.bit_depth)
             except ValueError as error:
                 # Raised in a worker, its message would be buried in a traceback.
                 return error
             # A seed for each image makes it the same whichever worker or process reads it.
             with seeded_global_generator(derive_seed(self.seed, example), torch.device("cpu")):
-                row.copy_(v2.functional.pil_to_tensor(self.transform(image)))
+                row.copy_(self.transform(image))
         return images, self.examples.labels[indices]
 
 
-class ImageNetDataModule(ImageDataModule[tuple[str, ...]]):
+def _sampled_bit_depth(paths: Sequence[str]) -> int | None:
+    candidates = [path for path in paths if path.lower().endswith((".png", ".tif", ".tiff"))]
+    sample = candidates[:: len(candidates) // _FILES_SAMPLED_FOR_DEPTH + 1]
+    return max(filter(None, (open_image(path, 1).info[BITS_USED] for path in sample)), default=None)
+
+
+class ImageNetDataModule(FolderDataModule[tuple[str, ...]]):
     """Images in `train/<class>/` and `val/<class>/`, read as needed; 224×224 by default.
 
     Args:
@@ -59,6 +70,8 @@ class ImageNetDataModule(ImageDataModule[tuple[str, ...]]):
         augment: Whether to take random resized crops and flip them; "crop" never flips.
         normalization: "imagenet" (ImageNet's channel statistics) or "unit" (0 to 1).
         num_workers: Processes that read images for each training process.
+        backbone: A timm model, whose crop, normalisation and default size are used.
+        bit_depth: The bits that 16-bit files use; by default, what a sample of them needs.
     """
 
     in_channels = 3
@@ -73,6 +86,8 @@ class ImageNetDataModule(ImageDataModule[tuple[str, ...]]):
         augment: bool | Literal["crop"] = True,
         normalization: Literal["imagenet", "unit"] = "imagenet",
         num_workers: int = 4,
+        backbone: str | None = None,
+        bit_depth: int | None = None,
         **options: Any,
     ) -> None:
         check_choice("normalization", normalization, ("imagenet", "unit"))
@@ -84,35 +99,40 @@ class ImageNetDataModule(ImageDataModule[tuple[str, ...]]):
             normalization=normalization,
             **options,
         )
-        self.num_workers = check_integer("num_workers", num_workers, 0)
-        self.classes = find_classes(self.root)
-
-    @property
-    @override
-    def num_classes(self) -> int:
-        return len(self.classes)
+        self.num_workers = check_integer("num_workers", num_workers, 0, MAX_WORKERS)
+        self._framing = Framing(self.image_size, round(self.image_size / _CENTRE_CROP_SHARE))
+        self._open_folder(backbone, bit_depth)
 
     @override
     def _read(self) -> Listing:
-        return list_images(self.root, self.classes)
+        listing = list_images(self._layout)
+        self.bit_depth = self.bit_depth or _sampled_bit_depth(listing["train"].images)
+        return listing
 
-    def _transform(self, training: bool) -> v2.Transform:
-        if training and self.augment:
-            flip = v2.RandomHorizontalFlip(0.0 if self.augment == "crop" else 0.5)
-            return v2.Compose([v2.RandomResizedCrop(self.image_size), flip])
-        shorter_side = round(self.image_size / _CENTRE_CROP_SHARE)
-        return v2.Compose([v2.Resize(shorter_side), v2.CenterCrop(self.image_size)])
+    @override
+    def _fit_normalizer(self, images: tuple[str, ...]) -> Normalizer:
+        return fixed_normalizer(self.normalization, self.in_channels)
+
+    def _transform(self, training: bool) -> Callable[[Image.Image], Tensor]:
+        if not (training and self.augment):
+            return self._framing
+        interpolation = v2.InterpolationMode(self._framing.interpolation)
+        crop = v2.RandomResizedCrop(self.image_size, interpolation=interpolation)
+        flip = v2.RandomHorizontalFlip(0.0 if self.augment == "crop" else 0.5)
+        steps: Callable[[Image.Image], Tensor] = v2.Compose([crop, flip, v2.PILToTensor()])
+        return steps
 
     @override
     def _load(
         self, split: str, batches: Sequence[Tensor], seed: int | None = None
     ) -> Iterator[Batch]:
         device = torch.device("cpu") if self.trainer is None else self.trainer.strategy.root_device
-        normalize = fixed_normalizer(self.normalization, self.in_channels).to(device)
+        normalize = self.card.normalizer.to(device)
         indices = [batch.tolist() for batch in batches]
         transform = self._transform(training=seed is not None)
+        examples = self._splits[split]
         for batch in DataLoader(
-            _Batches(self._splits[split], indices, transform, self.image_size, seed or 0),
+            _Batches(examples, indices, transform, self.image_size, self.bit_depth, seed or 0),
             batch_size=None,
             num_workers=self.num_workers,
             pin_memory=device.type == "cuda",

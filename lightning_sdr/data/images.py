@@ -2,37 +2,25 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Generic, Literal, TypeVar
+from typing import Any, ClassVar, Generic, Literal
 
+import torch
+from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor
 from typing_extensions import override
 
 from lightning_sdr._checks import check_choice, check_integer, check_number
+from lightning_sdr.data.card import CARD_KEY, DataCard, check_known
+from lightning_sdr.data.decode import Framing
+from lightning_sdr.data.examples import Batch, Examples, Images
+from lightning_sdr.data.limits import MAX_IMAGE_SIZE
 from lightning_sdr.data.loaders import EvaluationLoader, ResumableDataModule, TrainingLoader
-from lightning_sdr.data.normalization import NORMALIZATIONS, Normalization
+from lightning_sdr.data.normalization import NORMALIZATIONS, Normalization, Normalizer
+from lightning_sdr.data.notices import few, notify
 from lightning_sdr.data.splits import split_indices, with_wrong_labels
-
-Images = TypeVar("Images", Tensor, tuple[str, ...])
-Batch = tuple[Tensor, Tensor]
-
-
-@dataclass(frozen=True)
-class Examples(Generic[Images]):
-    """Images, as one uint8 (N, C, H, W) tensor or as paths, and their classes."""
-
-    images: Images
-    labels: Tensor
-
-    def __len__(self) -> int:
-        return len(self.labels)
-
-    def take(self, indices: Tensor) -> "Examples[Images]":
-        if isinstance(self.images, Tensor):
-            return Examples(self.images.index_select(0, indices), self.labels[indices])
-        return Examples(tuple(self.images[i] for i in indices.tolist()), self.labels[indices])
 
 
 class ImageDataModule(ResumableDataModule, ABC, Generic[Images]):
@@ -49,10 +37,18 @@ class ImageDataModule(ResumableDataModule, ABC, Generic[Images]):
         image_size: Resize to a square with this side.
         label_noise: The share of training labels made wrong. Other splits keep true labels.
         split_seed: Fixes the validation split, the subset and the wrong labels.
+
+    Attributes:
+        classes: The class names. The downloaded sets know them after `setup`.
+        test_note: Says so, if the test scores are of validation data or there are none.
     """
 
     in_channels: int
+    bit_depth: int | None = None
+    has_test_set = True
+    test_note: str | None = None
     _default_size: int
+    _any_channels: ClassVar[bool] = False
 
     def __init__(
         self,
@@ -76,11 +72,20 @@ class ImageDataModule(ResumableDataModule, ABC, Generic[Images]):
         self.augment = augment
         self.normalization = normalization
         self.train_size = None if train_size is None else check_integer("train_size", train_size, 1)
-        size = self._default_size if image_size is None else image_size
-        self.image_size = check_integer("image_size", size, 1)
+        if image_size is not None:
+            image_size = check_integer("image_size", image_size, 1, MAX_IMAGE_SIZE)
+        self._given_size = image_size
+        self._framing = Framing(image_size or self._default_size)
         self.label_noise = check_number("label_noise", label_noise, 0, 1)
         self.split_seed = check_integer("split_seed", split_seed, 0)
+        self.classes: list[str] = []
+        self._trained_classes: tuple[str, ...] = ()
+        self._normalizer: Normalizer | None = None
         self._splits: dict[str, Examples[Images]] = {}
+
+    @property
+    def image_size(self) -> int:
+        return self._framing.image_size
 
     @property
     @abstractmethod
@@ -88,7 +93,10 @@ class ImageDataModule(ResumableDataModule, ABC, Generic[Images]):
 
     @abstractmethod
     def _read(self) -> dict[str, Examples[Images]]:
-        """Return "train", "test" and, if the data comes with one, "val"."""
+        """Return "train" and, if the data comes with them, "val" and "test"."""
+
+    @abstractmethod
+    def _fit_normalizer(self, images: Images) -> Normalizer: ...
 
     @abstractmethod
     def _load(
@@ -99,13 +107,30 @@ class ImageDataModule(ResumableDataModule, ABC, Generic[Images]):
     @override
     def setup(self, stage: str) -> None:
         super().setup(stage)
-        self._splits = self._splits or self._split(self._read())
+        if stage in ("test", "predict") and not self.has_test_set:
+            raise ValueError(self.test_note)
+        if not self._splits:
+            self._prepare_splits()
         if len(self._splits["val"]) == 0:
             if stage == "validate":
                 raise ValueError("There is nothing to validate on, as val_fraction is 0.")
             if stage == "fit" and self.trainer is not None:
                 # Lightning warns of an empty loader, and of a missing one.
                 self.trainer.limit_val_batches = 0
+
+    def _prepare_splits(self) -> None:
+        read = self._read()
+        self.classes = self.classes or [str(label) for label in range(self.num_classes)]
+        self._splits = self._split(read)
+        self._normalizer = self._normalizer or self._fit_normalizer(self._splits["train"].images)
+        trained = self._trained_classes
+        if trained and list(trained) != self.classes:
+            check_known(self.classes, trained)
+            if absent := sorted(set(trained) - set(self.classes)):
+                notify(f"The checkpoint also knows {few(absent)}, which the data lacks.")
+            labels = torch.tensor([trained.index(name) for name in self.classes])
+            for name, split in self._splits.items():
+                self._splits[name] = replace(split, labels=labels[split.labels])
 
     def _split(self, read: dict[str, Examples[Images]]) -> dict[str, Examples[Images]]:
         share = 0.0 if "val" in read else self.val_fraction
@@ -115,6 +140,56 @@ class ImageDataModule(ResumableDataModule, ABC, Generic[Images]):
             train.labels, self.label_noise, self.num_classes, self.split_seed
         )
         return {"val": read["train"].take(held_out), **read, "train": replace(train, labels=labels)}
+
+    @property
+    def card(self) -> DataCard:
+        """How this module turns an image into an input, and a label into a name."""
+        if self._normalizer is None or not self._splits:
+            raise RuntimeError("Call setup('fit') before asking for the data card.")
+        classes = self._trained_classes or tuple(self.classes)
+        return DataCard(classes, self.in_channels, self.bit_depth, self._framing, self._normalizer)
+
+    def follow(self, card: DataCard | None, *, classes_only: bool = False) -> None:
+        """Label and preprocess as a checkpoint's data was, whatever this module was told."""
+        before = self._reading()
+        if card is None:
+            # Checkpoints without a card were trained on the top 8 of 16 bits.
+            self.bit_depth = 16 if self.bit_depth or not self._splits else None
+        else:
+            check_known(self.classes, card.classes)
+            self._trained_classes = card.classes
+            if not classes_only:
+                self._preprocess_as(card)
+        if self._splits and self._reading() != before:
+            self._prepare_splits()
+
+    def _reading(self) -> tuple[object, ...]:
+        classes = self._trained_classes or tuple(self.classes)
+        return classes, self.in_channels, self.bit_depth, self._framing
+
+    def _preprocess_as(self, card: DataCard) -> None:
+        if card.in_channels != self.in_channels and not self._any_channels:
+            raise ValueError(
+                f"The checkpoint takes {card.in_channels} channels, but {type(self).__name__} "
+                f"has {self.in_channels}."
+            )
+        for name in ("image_size", "in_channels"):
+            if (trained := getattr(card, name)) != getattr(self, name):
+                notify(f"Using the checkpoint's {name}, {trained}, not {getattr(self, name)}.")
+        self.in_channels, self.bit_depth = card.in_channels, card.bit_depth or self.bit_depth
+        self._framing, self._normalizer = card.framing, card.normalizer
+
+    @override
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | ({CARD_KEY: self.card.stored()} if self._splits else {})
+
+    @override
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        card = DataCard.from_stored(state_dict[CARD_KEY]) if CARD_KEY in state_dict else None
+        # A resumed fit may change its preprocessing on purpose, as progressive resizing does.
+        fitting = self.trainer is not None and self.trainer.state.fn == TrainerFn.FITTING
+        self.follow(card, classes_only=fitting)
 
     def _size(self, split: str) -> int:
         if not self._splits:

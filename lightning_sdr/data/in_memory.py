@@ -8,16 +8,22 @@ from torchvision.transforms.v2.functional import resize
 from typing_extensions import override
 
 from lightning_sdr.data.augment import crop_and_flip, crop_padding, draw_augmentations
-from lightning_sdr.data.images import Batch, Examples, ImageDataModule
-from lightning_sdr.data.normalization import fit_normalizer
+from lightning_sdr.data.examples import Batch, Examples
+from lightning_sdr.data.images import ImageDataModule
+from lightning_sdr.data.limits import check_fits_in_memory
+from lightning_sdr.data.normalization import Normalizer, fit_normalizer
 
 
 class InMemoryDataModule(ImageDataModule[Tensor]):
     @override
     def _split(self, read: dict[str, Examples[Tensor]]) -> dict[str, Examples[Tensor]]:
-        splits = {name: self._resized(split) for name, split in super()._split(read).items()}
-        self._normalizer = fit_normalizer(self.normalization, splits["train"].images)
-        return splits
+        splits = super()._split(read)
+        check_fits_in_memory(sum(map(len, splits.values())), self.in_channels, self.image_size)
+        return {name: self._resized(split) for name, split in splits.items()}
+
+    @override
+    def _fit_normalizer(self, images: Tensor) -> Normalizer:
+        return fit_normalizer(self.normalization, images)
 
     def _resized(self, examples: Examples[Tensor]) -> Examples[Tensor]:
         if len(examples) == 0 or examples.images.shape[-1] == self.image_size:
@@ -37,7 +43,7 @@ class InMemoryDataModule(ImageDataModule[Tensor]):
             self._splits[split].labels.to(device),
         )
         self._splits[split] = Examples(images, labels)
-        normalize = self._normalizer.to(device)
+        normalize = self.card.normalizer.to(device)
         padding, draws = crop_padding(self.image_size), None
         if self.augment and seed is not None:
             draws = draw_augmentations(len(labels), padding, self.augment != "crop", seed).to(

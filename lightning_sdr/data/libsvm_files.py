@@ -19,6 +19,8 @@ from numpy.typing import NDArray
 from scipy.sparse import csr_matrix
 from sklearn.datasets import load_svmlight_file
 
+from lightning_sdr.data.limits import MAX_FEATURES
+
 _OPENERS: dict[str, Callable[..., IO[Any]]] = {".gz": gzip.open, ".bz2": bz2.open}
 
 
@@ -67,7 +69,7 @@ def _parse(path: Path, max_features: int, _contents_digest: bytes) -> SparseExam
         except OverflowError:
             raise ValueError(
                 f"{path}, line {lines.number}, has a feature index above the limit of "
-                f"{min(max_features, 2**31 - 1):,}; renumber the features."
+                f"{min(max_features, MAX_FEATURES):,}; renumber the features."
             ) from None
         except ValueError as error:
             raise ValueError(

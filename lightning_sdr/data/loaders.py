@@ -11,7 +11,13 @@ from torch import Tensor
 from typing_extensions import override
 
 from lightning_sdr._seeding import derive_seed
-from lightning_sdr.data.progress import SavedSeed, batches_done, batches_done_in_epoch
+from lightning_sdr.callbacks.internals import (
+    batches_done,
+    batches_done_in_epoch,
+    is_overfitting,
+    is_resuming,
+)
+from lightning_sdr.data.progress import SavedSeed
 
 # From each batch's example indices to the batches. In training it also gets the epoch's seed.
 LoadTraining = Callable[[Sequence[Tensor], int], Iterable[Any]]
@@ -89,7 +95,7 @@ class TrainingLoader(_ShardedLoader):
             return (self._passes_without_trainer - 1) * len(self), 0
         done = batches_done_in_epoch(trainer)
         skipped, self._resuming = (done if self._resuming else 0), False
-        if trainer.overfit_batches:  # type: ignore[attr-defined]
+        if is_overfitting(trainer):
             return 0, skipped
         return batches_done(trainer) - done, skipped
 
@@ -107,7 +113,7 @@ class TrainingLoader(_ShardedLoader):
     def set_epoch(self, epoch: int) -> None:
         """Note that the next pass is the Trainer's. Others, such as a callback's, are whole."""
         trainer = self._fitting_trainer()
-        self._resuming = trainer is not None and trainer.fit_loop.restarting
+        self._resuming = trainer is not None and is_resuming(trainer)
 
     def state_dict(self) -> dict[str, Any]:
         """Return nothing: having this method tells Lightning that the loader resumes."""

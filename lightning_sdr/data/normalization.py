@@ -1,5 +1,6 @@
 """From uint8 pixels to a network's input."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, get_args
 
@@ -31,10 +32,17 @@ def fixed_normalizer(kind: Normalization, channels: int) -> Normalizer:
     """Return the normaliser for "unit" or "imagenet", which need no pass over the data."""
     if kind == "unit":
         return Normalizer(torch.tensor(0.0), torch.tensor(1 / 255))
-    if channels != len(_IMAGENET_MEAN):
-        raise ValueError(f"normalization 'imagenet' needs 3 channels, got {channels}.")
-    mean, std = 255 * torch.tensor([_IMAGENET_MEAN, _IMAGENET_STD]).view(2, -1, 1, 1)
-    return Normalizer(mean, 1 / std)
+    return channel_normalizer(_IMAGENET_MEAN, _IMAGENET_STD, channels, "normalization 'imagenet'")
+
+
+def channel_normalizer(
+    mean: Sequence[float], std: Sequence[float], channels: int, source: str
+) -> Normalizer:
+    """Return the normaliser for the statistics of `source`, which are of pixels from 0 to 1."""
+    if channels != len(mean):
+        raise ValueError(f"{source} needs {len(mean)} channels, got {channels}.")
+    centre, spread = 255 * torch.tensor([mean, std]).view(2, -1, 1, 1)
+    return Normalizer(centre, 1 / spread)
 
 
 def fit_normalizer(kind: Normalization, images: Tensor) -> Normalizer:

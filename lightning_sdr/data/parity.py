@@ -9,6 +9,7 @@ from lightning_sdr._checks import check_integer
 
 # A batch is the whole table, which doubles with each bit.
 _MAX_BITS = 20
+_MAX_STEPS_PER_EPOCH = 10_000_000
 
 
 def parity_table(num_bits: int) -> tuple[Tensor, Tensor]:
@@ -30,7 +31,9 @@ class ParityDataModule(LightningDataModule):
         self.num_bits = check_integer("num_bits", num_bits, 2)
         if num_bits > _MAX_BITS:
             raise ValueError(f"num_bits must be at most {_MAX_BITS}, got {num_bits}.")
-        self.steps_per_epoch = check_integer("steps_per_epoch", steps_per_epoch, 1)
+        self.steps_per_epoch = check_integer(
+            "steps_per_epoch", steps_per_epoch, 1, _MAX_STEPS_PER_EPOCH
+        )
 
     def _loader(self, batches: int) -> DataLoader[tuple[Tensor, Tensor]]:
         tables = [parity_table(self.num_bits)] * batches

@@ -1,22 +1,14 @@
-"""Where a run is and what its seed was: all that an exact resume of its randomness needs."""
+"""A run's seed: with the Trainer's counters, all that an exact resume of its randomness needs."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from lightning.pytorch import Trainer
 
+from lightning_sdr._checks import check_version
 from lightning_sdr._seeding import run_seed
 
 _FORMAT_VERSION = 1
-
-
-def batches_done(trainer: Trainer) -> int:
-    """Count the run's finished training batches: one number for an (epoch, batch) pair."""
-    return trainer.fit_loop.epoch_loop.batch_progress.total.completed
-
-
-def batches_done_in_epoch(trainer: Trainer) -> int:
-    return trainer.fit_loop.epoch_loop.batch_progress.current.completed
 
 
 class SavedSeed:
@@ -33,9 +25,5 @@ class SavedSeed:
         return {"version": _FORMAT_VERSION, "seed": self.value}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        if state["version"] > _FORMAT_VERSION:
-            raise ValueError(
-                f"The checkpoint's seed has format version {state['version']}, newer than "
-                f"{_FORMAT_VERSION}; upgrade lightning-sdr."
-            )
+        check_version("The checkpoint's seed", state.get("version"), _FORMAT_VERSION)
         self.value = state["seed"]

@@ -13,7 +13,7 @@ from torchvision import datasets
 from typing_extensions import override
 
 from lightning_sdr.data.cache import Decoded, cached
-from lightning_sdr.data.images import Examples
+from lightning_sdr.data.examples import Examples
 from lightning_sdr.data.in_memory import InMemoryDataModule
 
 
@@ -30,15 +30,18 @@ class _TorchvisionDataModule(InMemoryDataModule):
     def _open(self, root: Path, split: str) -> Examples[Tensor]: ...
 
     def _open_both(self, root: Path) -> Decoded:
-        return {split: self._open(root, split) for split in ("train", "test")}
+        splits = {split: self._open(root, split) for split in ("train", "test")}
+        return Decoded(splits, self.classes)
 
     @override
     def prepare_data(self) -> None:
         self._read()
 
     @override
-    def _read(self) -> Decoded:
-        return cached(self._dataset, sorted(map(str, self.root.glob(self._files))), self._fetch)
+    def _read(self) -> dict[str, Examples[Tensor]]:
+        decoded = cached(self._dataset, sorted(map(str, self.root.glob(self._files))), self._fetch)
+        self.classes = list(decoded.classes)
+        return decoded.splits
 
     def _fetch(self) -> Decoded:
         try:
@@ -63,6 +66,7 @@ class _CIFARDataModule(_TorchvisionDataModule):
     @override
     def _open(self, root: Path, split: str) -> Examples[Tensor]:
         dataset = self._dataset(root, train=split == "train", download=True)
+        self.classes = list(dataset.classes)
         images = torch.from_numpy(dataset.data).permute(0, 3, 1, 2).contiguous()
         return Examples(images, torch.tensor(dataset.targets))
 
@@ -95,6 +99,7 @@ class _IdxDataModule(_TorchvisionDataModule):
     @override
     def _open(self, root: Path, split: str) -> Examples[Tensor]:
         dataset = self._dataset(root, train=split == "train", download=True)
+        self.classes = [name.partition(" - ")[0] for name in dataset.classes]  # "7 - seven"
         return Examples(dataset.data.unsqueeze(1), dataset.targets)
 
     @override

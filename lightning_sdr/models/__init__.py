@@ -1,4 +1,4 @@
-"""The papers' models, and two small ones, as LightningModules."""
+"""The papers' models, two small ones and timm's, as LightningModules."""
 
 from lightning_sdr.models.bn_comparison import LitBNComparisonNet
 from lightning_sdr.models.convnet import LitConvNet
@@ -7,6 +7,7 @@ from lightning_sdr.models.densenet121 import LitDenseNet121
 from lightning_sdr.models.logistic import LitLogisticRegression
 from lightning_sdr.models.mlp import LitMLP
 from lightning_sdr.models.parity import LitParityNet
+from lightning_sdr.models.pretrained import LitPretrained
 from lightning_sdr.models.small_convnet import LitSmallConvNet
 
 __all__ = [
@@ -17,5 +18,6 @@ __all__ = [
     "LitLogisticRegression",
     "LitMLP",
     "LitParityNet",
+    "LitPretrained",
     "LitSmallConvNet",
 ]

@@ -7,7 +7,7 @@ from typing import Literal
 from torch import nn
 
 from lightning_sdr._checks import check_choice
-from lightning_sdr.models.arguments import check_network_arguments
+from lightning_sdr.models.arguments import check_network_arguments, check_weight_count
 from lightning_sdr.models.classifier import ImageClassifier
 from lightning_sdr.models.layers import with_gaussian_weights
 
@@ -22,6 +22,9 @@ def bn_comparison_net(
     in_channels: int,
     image_size: int,
 ) -> nn.Module:
+    features = 64 * (image_size // 8) ** 2
+    check_weight_count(features * num_classes, "image_size")
+
     def conv(inputs: int, outputs: int, std: float) -> nn.Module:
         return with_gaussian_weights(nn.Conv2d(inputs, outputs, 5, padding=2), std)
 
@@ -44,7 +47,7 @@ def bn_comparison_net(
             dropout=nn.Dropout(dropout),
             pool3=nn.AvgPool2d(3, 2, ceil_mode=True),
             flatten=nn.Flatten(),
-            classifier=with_gaussian_weights(nn.Linear(64 * (image_size // 8) ** 2, num_classes)),
+            classifier=with_gaussian_weights(nn.Linear(features, num_classes)),
         )
     )
 

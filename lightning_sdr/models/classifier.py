@@ -14,10 +14,15 @@ from typing_extensions import override
 
 from lightning_sdr._checks import check_number
 from lightning_sdr._seeding import derive_seed, seeded_global_generator
-from lightning_sdr.data.progress import SavedSeed, batches_done
+from lightning_sdr.callbacks.internals import batches_done, datamodule_of
+from lightning_sdr.data.card import DataCard, find_card
+from lightning_sdr.data.images import ImageDataModule
+from lightning_sdr.data.progress import SavedSeed
 from lightning_sdr.models.scores import Scores
 
 _SEED_KEY = "dropout_seed"
+# With the hyperparameters, it lets a checkpoint be used without its run's config.
+CLASS_KEY = "model_class"
 
 
 class ImageClassifier(LightningModule):
@@ -54,6 +59,7 @@ class ImageClassifier(LightningModule):
         self.val_scores = Scores(num_classes, top5=self._top5)
         self.test_scores = Scores(num_classes, top5=self._top5)
         self._seed = SavedSeed()
+        self._card: DataCard | None = None
 
     @override
     def forward(self, images: Tensor) -> Tensor:
@@ -67,11 +73,17 @@ class ImageClassifier(LightningModule):
     def setup(self, stage: str) -> None:
         if stage == "fit":
             self._seed.start_run(self.trainer)
+        elif self._card and isinstance(data := datamodule_of(self.trainer), ImageDataModule):
+            data.follow(self._card)  # `load_from_checkpoint` tells the DataModule nothing.
         # An earlier `validate` leaves inference-mode sums, which a fit could not add to.
         self.val_scores.reset()
         if self.compile_network:
             # In place, so no key changes; and only now, as a pickled module forgets it.
             self.network.compile()
+
+    @override
+    def on_train_start(self) -> None:
+        self._card = None  # From here on the weights are this run's data's.
 
     @override
     def training_step(self, batch: Sequence[Tensor], batch_idx: int) -> Tensor:
@@ -131,11 +143,13 @@ class ImageClassifier(LightningModule):
     @override
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint[_SEED_KEY] = self._seed.state_dict()
+        checkpoint[CLASS_KEY] = f"{type(self).__module__}.{type(self).__qualname__}"
         saved = checkpoint.get(self.CHECKPOINT_HYPER_PARAMS_KEY, {})
         saved.update({name: _primitive(value) for name, value in saved.items()})
 
     @override
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        self._card = find_card(checkpoint)
         if _SEED_KEY in checkpoint:
             self._seed.load_state_dict(checkpoint[_SEED_KEY])
 

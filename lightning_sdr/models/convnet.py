@@ -7,7 +7,7 @@ from typing import Literal, get_args
 from torch import nn
 
 from lightning_sdr._checks import check_choice, check_number
-from lightning_sdr.models.arguments import check_network_arguments
+from lightning_sdr.models.arguments import check_network_arguments, check_weight_count
 from lightning_sdr.models.classifier import ImageClassifier
 from lightning_sdr.models.layers import CrossChannelNorm, LocallyConnected2d, with_gaussian_weights
 
@@ -62,6 +62,9 @@ def convnet(
     image_size: int,
     std: float,
 ) -> nn.Module:
+    # Each position has its own filters, or its own inputs to the first hidden layer.
+    per_position = 64 * 150 if variant == "mnist" else 9 * 64 * 96 + 32 * _HIDDEN_SIZES[variant][0]
+    check_weight_count((image_size // 4) ** 2 * per_position, "image_size")
     trunk = _mnist_trunk if variant == "mnist" else _local_trunk
     layers, features = trunk(in_channels, image_size, std)
     layers["flatten"] = nn.Flatten()

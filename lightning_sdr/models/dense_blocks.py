@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from typing_extensions import override
 
 from lightning_sdr._checks import check_integer, check_number
+from lightning_sdr.models.arguments import MAX_DEPTH, MAX_WIDTH, check_weight_count
 
 _BLOCKS = 3
 _BOTTLENECK_WIDTH = 4
@@ -105,7 +106,7 @@ def _dense_layer(channels: int, growth_rate: int, bottleneck: bool, dropout: flo
 
 def _layers_per_block(depth: int, bottleneck: bool) -> int:
     step = 2 * _BLOCKS if bottleneck else _BLOCKS
-    count, extra = divmod(check_integer("depth", depth, 1) - 4, step)
+    count, extra = divmod(check_integer("depth", depth, 1, MAX_DEPTH) - 4, step)
     if extra or count < 1:
         below = max(count, 1) * step + 4
         raise ValueError(
@@ -113,6 +114,19 @@ def _layers_per_block(depth: int, bottleneck: bool) -> int:
             f"such as {below} or {below + step}, got {depth}."
         )
     return count
+
+
+def _estimated_weights(count: int, growth_rate: int, bottleneck: bool, compression: float) -> float:
+    per_input_channel = (_BOTTLENECK_WIDTH if bottleneck else 9) * growth_rate
+    second_convolution = 9 * _BOTTLENECK_WIDTH * growth_rate**2 if bottleneck else 0
+    channels, weights = 2.0 * growth_rate, 0.0
+    for number in range(1, _BLOCKS + 1):
+        mean_width = channels + (count - 1) * growth_rate / 2
+        weights += count * (mean_width * per_input_channel + second_convolution)
+        channels += count * growth_rate
+        weights += compression * channels**2 if number < _BLOCKS else 0
+        channels *= compression
+    return weights
 
 
 def densenet(
@@ -127,8 +141,11 @@ def densenet(
     in_channels: int,
 ) -> nn.Module:
     count = _layers_per_block(depth, bottleneck)
-    channels = 2 * check_integer("growth_rate", growth_rate, 1)
+    channels = 2 * check_integer("growth_rate", growth_rate, 1, MAX_WIDTH)
     check_number("compression", compression, 0, 1, open_low=True)
+    check_weight_count(
+        _estimated_weights(count, growth_rate, bottleneck, compression), "depth or growth_rate"
+    )
     parts: OrderedDict[str, nn.Module] = OrderedDict(stem=_conv(in_channels, channels, 3))
     for number in range(1, _BLOCKS + 1):
         widths = range(channels, channels + count * growth_rate, growth_rate)

@@ -33,7 +33,7 @@ class LocallyConnected2d(nn.Module):
 
     @override
     def forward(self, images: Tensor) -> Tensor:
-        side, positions, count = self.side, self.side**2, len(images)
+        side, positions, count = self.side, self.side**2, images.shape[0]
         # With channels innermost, patches are block copies, and one batched product does the rest.
         padded = functional.pad(images, (1, 1, 1, 1)).permute(2, 3, 0, 1).contiguous()
         rows = torch.cat([padded[shift : shift + side] for shift in range(3)], dim=3)

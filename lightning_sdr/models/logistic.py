@@ -10,10 +10,12 @@ from typing_extensions import override
 
 from lightning_sdr._checks import check_choice, check_integer, check_number
 from lightning_sdr._seeding import derive_seed, seeded_global_generator
+from lightning_sdr.callbacks.internals import datamodule_of
 from lightning_sdr.data.progress import SavedSeed
 from lightning_sdr.dropout.layers import number_of_draws
 from lightning_sdr.dropout.probabilities import data_probabilities
 from lightning_sdr.dropout.sparse import as_coo, sparse_multinomial_mask
+from lightning_sdr.models.arguments import MAX_WEIGHTS
 from lightning_sdr.models.logistic_limits import check_trainer, checked_labels, step_size
 from lightning_sdr.models.sparse_linear import SparseLinear
 
@@ -60,7 +62,7 @@ class LitLogisticRegression(LightningModule):
         self.hparams.update(learning_rate=self.learning_rate, dropout=self.dropout)
         self._seed = SavedSeed()
         if num_features is not None:
-            num_features = check_integer("num_features", num_features, 1)
+            num_features = check_integer("num_features", num_features, 1, MAX_WEIGHTS)
         self._allocate(num_features)
 
     def _allocate(self, num_features: int | None) -> None:
@@ -79,7 +81,7 @@ class LitLogisticRegression(LightningModule):
         if stage == "fit":
             self._seed.start_run(self.trainer)
         if self.num_features is None:
-            found = getattr(self.trainer.datamodule, "num_features", None)  # type: ignore[attr-defined]
+            found = getattr(datamodule_of(self.trainer), "num_features", None)
             if found is None:
                 raise ValueError("num_features must be given, as no DataModule here has one.")
             self._allocate(found)

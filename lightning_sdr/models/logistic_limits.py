@@ -5,7 +5,8 @@ from torch import Tensor
 from torch.optim import SGD
 
 from lightning_sdr.callbacks.evolutional_dropout import EvolutionalDropoutCallback
-from lightning_sdr.callbacks.stochastic_delta_rule import StochasticDeltaRule
+from lightning_sdr.callbacks.internals import callbacks_of
+from lightning_sdr.callbacks.weight_noise import WeightNoiseCallback
 
 
 def check_trainer(trainer: Trainer) -> None:
@@ -24,8 +25,8 @@ def check_trainer(trainer: Trainer) -> None:
             "LitLogisticRegression makes no gradients to accumulate or clip; "
             "leave accumulate_grad_batches and gradient_clip_val unset."
         )
-    for callback in trainer.callbacks:  # type: ignore[attr-defined]
-        if isinstance(callback, StochasticDeltaRule | EvolutionalDropoutCallback):
+    for callback in callbacks_of(trainer):
+        if isinstance(callback, WeightNoiseCallback | EvolutionalDropoutCallback):
             raise ValueError(
                 f"{type(callback).__name__} cannot reach the one-example steps of "
                 "LitLogisticRegression; use its dropout and dropout_kind arguments instead."

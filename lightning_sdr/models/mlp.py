@@ -2,18 +2,28 @@
 
 from collections import OrderedDict
 from collections.abc import Sequence
+from itertools import pairwise
 
 from torch import nn
 
 from lightning_sdr._checks import check_integer
-from lightning_sdr.models.arguments import check_network_arguments
+from lightning_sdr.models.arguments import (
+    MAX_DEPTH,
+    MAX_WIDTH,
+    check_network_arguments,
+    check_weight_count,
+)
 from lightning_sdr.models.classifier import ImageClassifier
 
 
 def mlp(inputs: int, hidden_sizes: Sequence[int], num_classes: int, dropout: float) -> nn.Module:
+    check_integer("the length of hidden_sizes", len(hidden_sizes), 0, MAX_DEPTH)
+    hidden_sizes = [check_integer("each of hidden_sizes", n, 1, MAX_WIDTH) for n in hidden_sizes]
+    weights = sum(a * b for a, b in pairwise([inputs, *hidden_sizes, num_classes]))
+    check_weight_count(weights, "hidden_sizes or image_size")
     layers: OrderedDict[str, nn.Module] = OrderedDict(flatten=nn.Flatten())
     for number, size in enumerate(hidden_sizes, start=1):
-        layers[f"fc{number}"] = nn.Linear(inputs, check_integer("each of hidden_sizes", size, 1))
+        layers[f"fc{number}"] = nn.Linear(inputs, size)
         layers[f"relu{number}"] = nn.ReLU(inplace=True)
         layers[f"dropout{number}"] = nn.Dropout(dropout)
         inputs = size

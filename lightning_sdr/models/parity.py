@@ -5,7 +5,10 @@ from torch import Tensor, nn
 from typing_extensions import override
 
 from lightning_sdr._checks import check_integer, check_number
+from lightning_sdr.models.arguments import MAX_WIDTH
 from lightning_sdr.models.classifier import ImageClassifier
+
+_MAX_BITS = 1024
 
 
 class LitParityNet(ImageClassifier):
@@ -31,8 +34,8 @@ class LitParityNet(ImageClassifier):
     ) -> None:
         network = nn.Sequential(
             nn.Linear(
-                check_integer("num_bits", num_bits, 2),
-                check_integer("hidden_units", hidden_units, 1),
+                check_integer("num_bits", num_bits, 2, _MAX_BITS),
+                check_integer("hidden_units", hidden_units, 1, MAX_WIDTH),
             ),
             nn.Sigmoid(),
             nn.Linear(hidden_units, 1),

@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from torch import nn
 
 from lightning_sdr._checks import check_integer
-from lightning_sdr.models.arguments import check_network_arguments
+from lightning_sdr.models.arguments import MAX_WIDTH, check_network_arguments, check_weight_count
 from lightning_sdr.models.classifier import ImageClassifier
 
 
 def small_convnet(width: int, in_channels: int, num_classes: int, dropout: float) -> nn.Module:
+    check_weight_count(width * (9 * in_channels + 270 * width + 4 * num_classes), "width")
     layers: OrderedDict[str, nn.Module] = OrderedDict()
     for number, multiple in enumerate((1, 2, 2, 4, 4), start=1):
         channels = multiple * width
@@ -51,7 +52,8 @@ class LitSmallConvNet(ImageClassifier):
         compile_network: bool = False,
     ) -> None:
         check_network_arguments(num_classes, in_channels, image_size, dropout, smallest_image=8)
-        network = small_convnet(check_integer("width", width, 1), in_channels, num_classes, dropout)
+        width = check_integer("width", width, 1, MAX_WIDTH)
+        network = small_convnet(width, in_channels, num_classes, dropout)
         super().__init__(
             network,
             num_classes=num_classes,

@@ -5,8 +5,9 @@ from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
 from pkgutil import resolve_name
-from typing import Any
+from typing import Any, Literal
 
+from jsonargparse import Namespace
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch import (
     Callback,
@@ -16,15 +17,17 @@ from lightning.pytorch import (
     seed_everything,
 )
 from lightning.pytorch.cli import LightningCLI, instantiate_class
-from lightning.pytorch.core.mixins.hparams_mixin import _given_hyperparameters_context
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
 from lightning_sdr._checks import check_integer, check_number
+from lightning_sdr.callbacks.internals import saving_hyperparameters
 from lightning_sdr.recipes.checkpoints import AtomicCheckpointIO
 from lightning_sdr.recipes.errors import ConfigError
 from lightning_sdr.recipes.files import Config
 from lightning_sdr.recipes.parser import METHODS, parsing
 from lightning_sdr.recipes.stacking import is_ours
+
+_MAX_DEVICES = 1024
 
 
 @dataclass(frozen=True)
@@ -73,6 +76,8 @@ def build(
     check_integer("trainer.accumulate_grad_batches", options["accumulate_grad_batches"], 1)
     if options["check_val_every_n_epoch"] is not None:
         check_integer("trainer.check_val_every_n_epoch", options["check_val_every_n_epoch"], 1)
+    if str(options["devices"]).isdecimal():
+        check_integer("trainer.devices", int(options["devices"]), 1, _MAX_DEVICES)
     configured = options.pop("callbacks") or []
     configured = configured if isinstance(configured, list) else [configured]
     try:
@@ -84,6 +89,13 @@ def build(
     return Run(trainer, model, made.get("data"))
 
 
+def build_part(config: Config, key: Literal["model", "data"]) -> Any:
+    """Make the model or the data alone, which needs none of the run's devices."""
+    with parsing() as parser:
+        parsed = parser.parse_object({key: deepcopy(config[key])})
+        return parser.instantiate(Namespace({key: parsed[key]}), instantiate_groups=False)[key]
+
+
 def _instantiate(spec: Config, cls: type, *args: Any, **kwargs: Any) -> Any:
     """Make a user's class save its config as hyperparameters, as LightningCLI does.
 
@@ -93,7 +105,7 @@ def _instantiate(spec: Config, cls: type, *args: Any, **kwargs: Any) -> Any:
         return cls(*args, **kwargs)
     saved = {"_class_path": spec["class_path"], **spec.get("init_args", {})}
     saved |= spec.get("dict_kwargs", {})
-    with _given_hyperparameters_context(saved, "lightning.pytorch.cli.instantiate_module"):
+    with saving_hyperparameters(saved):
         return cls(*args, **kwargs)
 
 

@@ -10,20 +10,23 @@ import torch
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 from typing_extensions import override
 
+from lightning_sdr.recipes.errors import writing_to
+
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """Yield a sibling file that takes the place of `path` once it is on the disk."""
-    path.parent.mkdir(parents=True, exist_ok=True)
     sibling = path.with_name(f".{path.name}.partial")
-    try:
-        with sibling.open("wb") as stream:
-            yield stream
-            stream.flush()
-            os.fsync(stream.fileno())
-        sibling.replace(path)
-    finally:
-        sibling.unlink(missing_ok=True)
+    with writing_to(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with sibling.open("wb") as stream:
+                yield stream
+                stream.flush()
+                os.fsync(stream.fileno())
+            sibling.replace(path)
+        finally:
+            sibling.unlink(missing_ok=True)
 
 
 class AtomicCheckpointIO(TorchCheckpointIO):

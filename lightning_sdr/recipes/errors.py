@@ -1,11 +1,14 @@
-"""Errors in what a user asked for, as opposed to bugs."""
+"""Errors in what a user asked for and faults of the disk, as opposed to bugs."""
 
+import errno
 import sys
 from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
+from pathlib import Path
 from traceback import walk_tb
 
-from lightning.fabric.utilities.exceptions import MisconfigurationException
+_DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
 
 
 class ConfigError(ValueError):
@@ -16,6 +19,10 @@ class UnsuitedOverlayError(ConfigError):
     """An overlay that would do nothing, or the wrong thing, to the recipe under it."""
 
 
+class WriteError(OSError):
+    """The disk refused a file that is named here."""
+
+
 def suggestion(name: str, known: Collection[str], otherwise: str) -> str:
     """Return the end of a sentence that names the nearest of `known`."""
     nearest = get_close_matches(name, known, n=1)
@@ -24,9 +31,30 @@ def suggestion(name: str, known: Collection[str], otherwise: str) -> str:
 
 def causes(error: BaseException | None) -> Iterator[BaseException]:
     """Yield `error`, then each exception that led to it."""
-    while error is not None:
+    seen = set()  # Raising a wrapped error again closes a circle.
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
         yield error
         error = error.__cause__ or error.__context__
+
+
+def disk_fault(error: BaseException) -> OSError | None:
+    """Return the full or read-only disk behind `error`, which torch hides in a RuntimeError."""
+    faults = [cause for cause in causes(error) if isinstance(cause, OSError)]
+    named = [fault for fault in faults if isinstance(fault, WriteError)]
+    return next((fault for fault in named + faults if fault.errno in _DISK_FAULTS), None)
+
+
+@contextmanager
+def writing_to(path: Path) -> Iterator[None]:
+    """Give a disk's refusal the path that a failed `write` lacks."""
+    try:
+        yield
+    except Exception as error:
+        fault = disk_fault(error)
+        if fault is None or isinstance(fault, WriteError):
+            raise
+        raise WriteError(fault.errno, fault.strerror, str(path)) from None
 
 
 def _packages(error: BaseException) -> list[str]:
@@ -46,7 +74,12 @@ def is_bad_input(error: BaseException) -> bool:
         return callers[-1:] == ["lightning_sdr"]
     if raising_package(error) == "lightning_sdr":
         return isinstance(error, ValueError)
+    if raising_package(error) != "lightning":
+        return False
+    # Only now, so that the quick commands need not import Lightning.
+    from lightning.fabric.utilities.exceptions import MisconfigurationException
+
     refusal = isinstance(error, ValueError | MisconfigurationException)
     refusal |= str(error).startswith("Early stopping conditioned on metric")
     no_users_code = set(callers) <= {"lightning_sdr", "lightning", "torch", "joblib"}
-    return refusal and no_users_code and raising_package(error) == "lightning"
+    return refusal and no_users_code

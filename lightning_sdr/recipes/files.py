@@ -1,7 +1,6 @@
-"""Finding and reading config files, packaged or a user's own."""
+"""Reading and writing config files."""
 
 import io
-from functools import cache
 from pathlib import Path
 from typing import IO, Any, cast
 
@@ -9,35 +8,15 @@ import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from lightning_sdr._checks import check_version
 from lightning_sdr.recipes.errors import ConfigError
+from lightning_sdr.recipes.packaged import packaged_paths as packaged_paths
+from lightning_sdr.recipes.yaml_limits import check_size
 
 Config = dict[str, Any]
 
 FORMAT_VERSION = 1
-
-_PACKAGE = Path(__file__).parents[1]
-# The wheel holds the configs inside the package; a checkout holds them beside it.
-_FOLDER = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
-
-
-@cache
-def packaged_paths() -> dict[str, Path]:
-    return {path.stem: path for path in sorted(_FOLDER.glob("*.yaml"), key=lambda path: path.stem)}
-
-
-def recipe_names() -> list[str]:
-    return [name for name in packaged_paths() if name not in overlay_names()]
-
-
-@cache
-def overlay_names() -> list[str]:
-    """Return the packaged configs that name no model."""
-    return [name for name, path in packaged_paths().items() if not model_class(read_config(path))]
-
-
-def summary(name: str) -> str:
-    """Return the comment on a packaged config's first line."""
-    return packaged_paths()[name].read_text(encoding="utf-8").splitlines()[0].lstrip("# ")
+_MAX_MIB = 1
 
 
 def model_class(config: Config) -> str | None:
@@ -49,18 +28,24 @@ def read_config(path: Path) -> Config:
     """Return a YAML file's mapping, with its interpolations still unresolved."""
     try:
         with path.open("rb") as stream:
-            return _load(stream, str(path))
+            # A pipe, such as the shell's <(...), can be read only once.
+            content = stream.read(_MAX_MIB * 2**20 + 1)
+        if len(content) > _MAX_MIB * 2**20:
+            raise ConfigError(f"The config {path} is larger than the limit of {_MAX_MIB} MiB.")
+        return _load(io.BytesIO(content), str(path))
     except OSError as error:
         reason = error.strerror or "it must hold `key: value` lines"
         raise ConfigError(f"Cannot read the config {path}: {reason}.") from None
 
 
 def parse_config(text: str) -> Config:
-    return _load(io.StringIO(text), text)
+    return _load(io.StringIO(text), text if len(text) < 200 else f"{text:.60}...")
 
 
 def _load(stream: IO[Any], source: str) -> Config:
     try:
+        check_size(stream, source)
+        stream.seek(0)
         config = OmegaConf.to_container(OmegaConf.load(stream))
     except yaml.MarkedYAMLError as error:
         line = f" at line {error.problem_mark.line + 1}" if error.problem_mark else ""
@@ -70,14 +55,14 @@ def _load(stream: IO[Any], source: str) -> Config:
     except OmegaConfBaseException as error:
         reason = str(error).splitlines()[0]
         raise ConfigError(f"{source} has a bad value at {error.full_key}: {reason}.") from None
+    except RecursionError:
+        raise ConfigError(f"{source} has too deep a nesting of interpolations.") from None
     if not isinstance(config, dict):
         raise ConfigError(f"{source} must hold `key: value` lines, not a list.")
-    version = config.pop("format_version", FORMAT_VERSION)
-    if version != FORMAT_VERSION:
-        raise ConfigError(
-            f"{source} has format_version {version!r}, but this release reads only "
-            f"{FORMAT_VERSION}; upgrade lightning-sdr."
-        )
+    try:
+        check_version(source, config.pop("format_version", FORMAT_VERSION), FORMAT_VERSION)
+    except ValueError as error:
+        raise ConfigError(str(error)) from None
     return cast(Config, config)
 
 

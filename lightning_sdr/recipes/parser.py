@@ -13,20 +13,28 @@ from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.cli import LightningArgumentParser
 from omegaconf.errors import OmegaConfBaseException
 
+import lightning_sdr
 from lightning_sdr.callbacks.evolutional_dropout import EvolutionalDropoutCallback
 from lightning_sdr.callbacks.stochastic_delta_rule import StochasticDeltaRule
+from lightning_sdr.callbacks.weight_noise import WeightNoiseCallback
 from lightning_sdr.recipes.errors import ConfigError, causes, raising_package
 from lightning_sdr.recipes.messages import one_sentence
+from lightning_sdr.sdr.rules.base import NoiseRule
 
-METHODS = {"sdr": StochasticDeltaRule, "evolutional_dropout": EvolutionalDropoutCallback}
+METHODS = {
+    "sdr": StochasticDeltaRule,
+    "evolutional_dropout": EvolutionalDropoutCallback,
+    "weight_noise": WeightNoiseCallback,
+}
 
 
 @cache
 def _parser() -> LightningArgumentParser:
     parser = LightningArgumentParser(
-        prog="lightning-sdr {fit,validate,test,predict}",
+        prog="lightning-sdr {fit,validate,test}",
         usage="%(prog)s --config RECIPE [--config OVERLAY ...] [--KEY VALUE ...]",
-        description="Later configs and flags win. --print_config prints the result and exits.",
+        description="Later configs and flags win. --print_config prints the result and exits. "
+        "validate and test also take a run's folder in place of --config and --ckpt_path.",
         parser_mode="omegaconf+",
         exit_on_error=False,
         allow_abbrev=False,
@@ -42,7 +50,11 @@ def _parser() -> LightningArgumentParser:
     parser.add_lightning_class_args(LightningModule, "model", subclass_mode=True, required=False)
     parser.add_lightning_class_args(LightningDataModule, "data", subclass_mode=True, required=False)
     for key, callback in METHODS.items():
-        parser.add_class_arguments(callback, key, instantiate=False)
+        parser.add_class_arguments(callback, key, instantiate=False, skip={"rule"})
+    # Not required, as it would then be with the key absent too.
+    parser.add_subclass_arguments(NoiseRule, "weight_noise.rule", required=False)
+    for name in lightning_sdr.__all__:
+        getattr(lightning_sdr, name)  # Only an imported class is found by its short name.
     parser.add_optimizer_args()
     parser.add_lr_scheduler_args()
     return parser

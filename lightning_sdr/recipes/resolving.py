@@ -1,23 +1,28 @@
 """From command-line arguments to one plain config that replays the same run."""
 
 from collections.abc import Sequence
+from copy import deepcopy
 
 import yaml
 from jsonargparse import Namespace
 from omegaconf import OmegaConf
 
+from lightning_sdr.data.card import DataCard
 from lightning_sdr.recipes.errors import ConfigError
 from lightning_sdr.recipes.files import FORMAT_VERSION, Config
 from lightning_sdr.recipes.parser import parsing
-from lightning_sdr.recipes.stacking import METHOD_KEYS, Stack, is_ours
+from lightning_sdr.recipes.stacking import METHOD_KEYS, NO_RULE, Stack, is_ours
 
 _SET_BY_DATA = ("num_classes", "in_channels", "image_size")
+# A run is known by its config, which must not change when a release adds an argument.
+_LEFT_OUT_WHEN_UNSET = ("backbone", "bit_depth")
 
 
-def resolve(args: Sequence[str], *, allow_missing: bool = False) -> Config:
+def resolve(args: Sequence[str], *, allow_missing: bool = False, read_data: bool = True) -> Config:
     """Return the config that `args` describe, with every default and interpolation filled in.
 
     With `allow_missing`, required values and the data's files need not be there yet.
+    Without `read_data`, the model is not sized for the data, as a checkpoint's card will size it.
     """
     stack = Stack(args)
     with parsing() as parser:
@@ -32,7 +37,9 @@ def resolve(args: Sequence[str], *, allow_missing: bool = False) -> Config:
     for key in METHOD_KEYS:
         if key not in stack.methods:
             config[key] = None
-    for key in ("ckpt_path", "optimizer", "lr_scheduler"):
+    if config["weight_noise"] and not config["weight_noise"].get("rule"):
+        raise ConfigError(NO_RULE)
+    for key in ("ckpt_path", "optimizer", "lr_scheduler", "weight_noise"):
         if config.get(key) is None:
             config.pop(key, None)
     if config["seed_everything"] is True:
@@ -44,13 +51,41 @@ def resolve(args: Sequence[str], *, allow_missing: bool = False) -> Config:
         raise ConfigError(f"{flag} is required; add --{flag} VALUE after the last --config.")
     if is_ours(config["model"]["class_path"]):
         _check_dropout_has_a_rate(config)
-        if config["data"] and not missing:
+        _share_backbone(config, parsed, stack)
+        if config["data"] and read_data and not missing:
             try:
                 _copy_counts(config, parsed["data"], stack)
             except FileNotFoundError:
                 if not allow_missing:
                     raise
+    if config["data"] and is_ours(config["data"]["class_path"]):
+        arguments = config["data"].get("init_args", {})
+        for name in _LEFT_OUT_WHEN_UNSET:
+            if arguments.get(name) is None:
+                arguments.pop(name, None)
     return config
+
+
+def for_checkpoint(config: Config, card: DataCard | None) -> Config:
+    """Return `config` with a model of the card's size, and no download of weights to replace."""
+    config = deepcopy(config)
+    if is_ours(config["model"]["class_path"]):
+        arguments = config["model"].get("init_args", {})
+        changes = {name: getattr(card, name) for name in _SET_BY_DATA} if card else {}
+        changes["weights"] = False
+        arguments.update({name: value for name, value in changes.items() if name in arguments})
+    return config
+
+
+def _share_backbone(config: Config, parsed: Namespace, stack: Stack) -> None:
+    """Give the data the model's backbone, so that images are prepared as that model expects."""
+    backbone = config["model"].get("init_args", {}).get("backbone")
+    if backbone is None or "backbone" not in (config["data"] or {}).get("init_args", {}):
+        return
+    for flag in ("--data.normalization", "--data.backbone"):
+        if flag in stack.short_flags:
+            raise ConfigError(f"{flag} follows --model.backbone, {backbone}; leave it out.")
+    config["data"]["init_args"]["backbone"] = parsed["data.init_args.backbone"] = backbone
 
 
 def _copy_counts(config: Config, parsed_data: Namespace, stack: Stack) -> None:
@@ -61,12 +96,11 @@ def _copy_counts(config: Config, parsed_data: Namespace, stack: Stack) -> None:
         return
     with parsing() as parser:
         data = parser.instantiate(Namespace(data=parsed_data), instantiate_groups=False)["data"]
-    flags = {flag.replace(".init_args", "") for flag, _ in stack.flags}
     for name in names:
         count = getattr(data, name, None)
         if not isinstance(count, int):
             continue
-        if f"--model.{name}" in flags and arguments[name] != count:
+        if f"--model.{name}" in stack.short_flags and arguments[name] != count:
             raise ConfigError(
                 f"--model.{name} is {arguments[name]}, but the data's is {count}; leave it out."
             )

@@ -1,23 +1,25 @@
 """Stacking configs, overlays and flags, in order, into arguments for the parser."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from lightning_sdr.recipes.errors import ConfigError, UnsuitedOverlayError, suggestion
-from lightning_sdr.recipes.files import (
-    Config,
-    dump_config,
-    model_class,
-    overlay_names,
-    packaged_paths,
-    parse_config,
-    read_config,
-)
+from lightning_sdr.recipes.files import Config, dump_config, model_class, parse_config, read_config
+from lightning_sdr.recipes.flags import as_argument, split_arguments
+from lightning_sdr.recipes.packaged import PRETRAINED, overlay_names, packaged_paths
+from lightning_sdr.recipes.yaml_limits import check_flag_size
 
-METHOD_KEYS = ("sdr", "evolutional_dropout")
+# Each method's key, and an overlay that switches it on.
+METHOD_KEYS = {
+    "sdr": "sdr",
+    "evolutional_dropout": "evolutional-dropout",
+    "weight_noise": "rounding",
+}
+_RULE_OVERLAYS = ("rounding", "analog")
+NO_RULE = "weight_noise needs a rule first: --config rounding, or --weight_noise.rule CLASS."
 _OTHER_CADENCE = {"updates_per_epoch": "every_n_steps", "every_n_steps": "updates_per_epoch"}
 
 
@@ -48,12 +50,16 @@ class Stack:
         self.extras: dict[str, Config] = {"overlays": {}, "compare": {}}
         # A method is on while it has an entry here, so `sdr: null` forgets earlier settings too.
         self.methods: dict[str, list[str]] = {}
-        self.flags = list(_flags(args))
+        words, flags = split_arguments(args)
+        if words:
+            meant = f"--{words[0]}" if "=" in words[0] else f"--config {words[0]}"
+            raise ConfigError(f"Unexpected argument {words[0]!r}; did you mean {meant}?")
+        self.short_flags = {flag.replace(".init_args", "") for flag, _ in flags}
         self._common: list[str] = []
         self._model: str | None = None
         self._recipe: str | None = None
-        self._overlay: str | None = None
-        for flag, value in self.flags:
+        self._overlays: list[str] = []
+        for flag, value in flags:
             if flag in ("--config", "-c"):
                 self._add_config(value)
             else:
@@ -64,6 +70,8 @@ class Stack:
 
     def suited_overlays(self) -> list[str]:
         listed = list(self.extras["overlays"])
+        if "sdr" in listed:
+            listed += [name for name in _RULE_OVERLAYS if name not in listed]
         if listed and is_ours(self._model):
             return listed
         generic = {name: read_config(packaged_paths()[name]) for name in overlay_names()}
@@ -93,20 +101,33 @@ class Stack:
             if self._recipe:
                 raise ConfigError(f"{self._recipe} and {value} are both recipes; give only one.")
             self._recipe = value
-        if self._overlay and (config.get("overlays") or (model_class(config) and not self._model)):
-            raise ConfigError(f"The overlay {self._overlay} must come after its recipe, {value}.")
+        if self._overlays and (config.get("overlays") or (model_class(config) and not self._model)):
+            overlay = self._overlays[-1]
+            raise ConfigError(f"The overlay {overlay} must come after its recipe, {value}.")
         saved_run = path.name == "config.yaml" and path.absolute().parent.match("version_*")
         self.names.append(path.absolute().parents[1].name if saved_run else path.stem)
         self._add_mapping(config, value)
 
     def _add_overlay(self, name: str) -> None:
-        self._check_suited(name)
+        if name != PRETRAINED or self._model:
+            self._check_suited(name)
+        if name in _RULE_OVERLAYS and set(_RULE_OVERLAYS) <= {name, *self._overlays}:
+            raise ConfigError("rounding and analog both set weight_noise.rule; give only one.")
         self.names.append(name)
-        self._overlay = name
         if name in overlay_names():
-            self._add_mapping(read_config(packaged_paths()[name]), name)
-        section = self.extras["overlays"].get(name)
-        self._add_mapping(_mapping(section, f"overlays.{name}", self._recipe or "the config"), name)
+            config = read_config(packaged_paths()[name])
+            if "--data.root" in self.short_flags:
+                config.get("data", {}).get("init_args", {}).pop("root", None)
+            self._add_mapping(config, name)
+        earlier = []
+        if name == PRETRAINED:
+            # The overlays before it took values that were meant for another model.
+            self._recipe, earlier = self._recipe or name, self._overlays
+        for overlay in (*earlier, name):
+            section = self.extras["overlays"].get(overlay)
+            source = self._recipe or "the config"
+            self._add_mapping(_mapping(section, f"overlays.{overlay}", source), overlay)
+        self._overlays.append(name)
 
     def _check_suited(self, name: str) -> None:
         if name in self.extras["overlays"] or name in (suited := self.suited_overlays()):
@@ -156,7 +177,8 @@ class Stack:
 
     def _add_flag(self, flag: str, value: str | None) -> None:
         key, _, option = flag.removeprefix("--").partition(".")
-        argument = flag if value is None else f"{flag}={value}"
+        check_flag_size(flag, value)
+        argument = as_argument(flag, value)
         if key == "print_config":
             raise ConfigError("--print_config takes no value, and always prints everything.")
         if value is None and option and not option.endswith("help"):
@@ -167,34 +189,21 @@ class Stack:
             self._common.append(argument)
         elif not option:
             if value is None:
-                raise ConfigError(f"{flag} needs a value; did you mean --config {_dashed(key)}?")
+                raise ConfigError(
+                    f"{flag} needs a value; did you mean --config {METHOD_KEYS[key]}?"
+                )
             self._add_mapping(parse_config(f"{key}: {value}"), flag)
         else:
             if key not in self.methods:
-                self._check_suited(_dashed(key))
+                self._check_suited(METHOD_KEYS[key])
             args = self.methods.setdefault(key, [])
+            if option.startswith("rule.") and not (args or option.endswith(("class_path", "help"))):
+                raise ConfigError(NO_RULE)
             other = f"--{key}.{_OTHER_CADENCE.get(option)}"
             # Two cadence flags contradict each other, which the callback reports.
-            if option in _OTHER_CADENCE and value != "null" and other not in dict(self.flags):
+            if option in _OTHER_CADENCE and value != "null" and other not in self.short_flags:
                 args.append(f"{other}=null")
             args.append(argument)
-
-
-def _flags(args: Sequence[str]) -> Iterator[tuple[str, str | None]]:
-    """Yield each flag with its value, written `--flag value` or `--flag=value`."""
-    remaining = list(args)
-    while remaining:
-        word = remaining.pop(0)
-        flag, equals, value = word.partition("=")
-        if not flag.startswith("-"):
-            meant = f"--{word}" if equals else f"--config {word}"
-            raise ConfigError(f"Unexpected argument {word!r}; did you mean {meant}?")
-        if equals:
-            yield flag, value
-        elif remaining and not remaining[0].startswith("--") and remaining[0] not in ("-c", "-h"):
-            yield flag, remaining.pop(0)
-        else:
-            yield flag, None
 
 
 def _find(value: str) -> Path:
@@ -209,7 +218,3 @@ def _mapping(value: Any, key: str, source: str) -> Config:
     if value is None or isinstance(value, dict):
         return dict(value or {})
     raise ConfigError(f"{key} in {source} must hold `key: value` lines, got {value!r}.")
-
-
-def _dashed(key: str) -> str:
-    return key.replace("_", "-")

@@ -9,6 +9,8 @@ from lightning.pytorch import Callback, LightningDataModule, LightningModule
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
+from lightning_sdr import NoiseRule
+
 
 class Regressor(LightningModule):
     def __init__(self, width: int, rate: float = 0.5, notes: Path = Path(), bug: str = ""):
@@ -65,3 +67,70 @@ class SaveRankState(Callback):
     def on_train_end(self, trainer, pl_module):
         sigma = next(c.sigma for c in trainer.callbacks if hasattr(c, "sigma"))
         torch.save({"drawn": self.drawn, "sigma": sigma}, f"rank{trainer.global_rank}.pt")
+
+
+class Signal(Callback):
+    """Sends this process the signal `SIGNAL` names before batch `STOP_AT`, or as it is built."""
+
+    def __init__(self):
+        self.send_at("start")
+
+    def on_train_batch_start(self, trainer, pl_module, batch, batch_idx):
+        if trainer.global_rank == trainer.world_size - 1:
+            self.send_at(f"{trainer.current_epoch},{batch_idx}")
+
+    def on_test_start(self, trainer, pl_module):
+        self.send_at("test")
+
+    def send_at(self, moment):
+        if os.environ.get("STOP_AT") == moment:
+            signal.raise_signal(getattr(signal, os.environ["SIGNAL"]))
+
+
+class Walker(LightningModule):
+    """One weight, which starts at 0 and grows by 1 each epoch. The error is least at 2."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.zeros(()))
+
+    def train_dataloader(self):
+        return DataLoader(torch.zeros(1, 1))
+
+    def val_dataloader(self):
+        return self.train_dataloader()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=1)
+
+    def training_step(self, batch, index):
+        return -self.weight
+
+    def validation_step(self, batch, index):
+        self.log("error", (self.weight - 2).abs())
+
+
+class Sorter(LightningModule):
+    def __init__(self, outputs: int = 2):
+        super().__init__()
+        self.net = nn.Sequential(nn.Flatten(), nn.Linear(3 * 8 * 8, outputs))
+
+    def forward(self, images):
+        return self.net(images)
+
+    def training_step(self, batch, batch_idx):
+        return nn.functional.cross_entropy(self(batch[0]), batch[1])
+
+    def validation_step(self, batch, batch_idx):
+        self.log("loss", self.training_step(batch, batch_idx))
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.1)
+
+
+class Shrink(NoiseRule):
+    def __init__(self, factor: float):
+        self.factor = factor
+
+    def perturb(self, weight, context):
+        return weight * self.factor

@@ -126,7 +126,7 @@ def test_a_corrupt_image_is_named(data_class, kept_bytes, tmp_path):
     [
         (shutil.rmtree, "is not a folder"),
         (lambda root: shutil.rmtree(root / "test"), "must hold train/<class>/ and .* holds train"),
-        (lambda root: (root / "train").rename(root / "training"), "but holds test, training"),
+        (lambda root: (root / "train").rename(root / "learn"), "but holds learn, test"),
         (
             lambda root: (root / "test/cat").rename(root / "test/cats"),
             "cats is a class that train/",

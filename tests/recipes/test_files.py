@@ -5,6 +5,7 @@ import pytest
 from lightning_sdr.recipes import ConfigError, build, resolve
 
 CLEAN = "# Réglages\nmodel:\n  init_args:\n    learning_rate: 0.001\nsdr:\n  sigma_init: 0.001\n"
+LAUGHS = "k0: &k0 [0]\n" + "".join(f"k{n + 1}: &k{n + 1} [*k{n}, *k{n}]\n" for n in range(25))
 SAVED = Path(__file__).parent / "fixtures" / "config-v1.yaml"
 
 
@@ -43,8 +44,14 @@ def test_a_config_reads_the_same_however_it_was_saved(content):
         (b"sdr: 0.1\n", "sdr in my settings.yml must hold `key: value` lines"),
         (b"sdr:\n  beta: ${oops\n", "bad value at sdr.beta"),
         (CLEAN.encode("cp1252"), "not UTF-8"),
-        (b"format_version: 2\n", "format_version 2"),
+        (b"format_version: 2\n", "format version 2"),
+        (b"sdr: " + b"[" * 5000 + b"]" * 5000, "limit of 32 levels"),
+        (b"a: &a [[[[[[[[[[[[[[[[[1]]]]]]]]]]]]]]]]]\nb: " + b"[" * 17 + b"*a" + b"]" * 17, "32"),
+        (b"a: &a [*a]\n", "inside its own anchor"),
+        (LAUGHS.encode(), "limit of 10,000 values"),
+        (b"#" * 2**21, "limit of 1 MiB"),
     ],
+    ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_broken_config_is_named_with_its_fault(content, message):
     with pytest.raises(ConfigError, match=r"my settings\.yml") as raised:

@@ -86,6 +86,8 @@ def test_each_overlay_changes_a_training_step_or_is_refused(recipe, stand_ins, m
             with pytest.raises(UnsuitedOverlayError, match=f"{overlay} does not suit {recipe}"):
                 resolve(stack(recipe, overlay) + flags)
             continue
+        if overlay == "pretrained":
+            continue  # It replaces the recipe's model, and has tests of its own.
         # Compiling each network would take minutes; the next test compiles one.
         with torch.compiler.set_stance("force_eager"):
             weights = weights_after_a_step(stack(recipe, overlay) + flags)
@@ -109,12 +111,13 @@ def test_a_recipe_has_no_noise_and_its_methods_leave_the_optimiser_alone(recipe)
         config = resolve(stack(recipe) + args, allow_missing=True)
         model = config["model"]["init_args"]
         noise = [config.pop("sdr"), config.pop("evolutional_dropout"), model.pop("dropout", 0)]
+        noise.append(config.pop("weight_noise", None))
         return (noise, model.pop("dropout_kind", None)), config
 
     (noise, _), rest = split([])
     assert not any(noise)
     description = describe(stack(recipe))
-    for overlay in set(description.overlays) - {"fast", "image-folder"}:
+    for overlay in set(description.overlays) - {"fast", "image-folder", "pretrained"}:
         assert split([f"--config={overlay}"])[1] == rest, overlay
     arms = description.compare.get("arms", {}).values()
     assert len({repr(split(as_arguments(parse_changes("arm", arm)))) for arm in arms}) == len(arms)

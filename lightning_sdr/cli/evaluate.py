@@ -1,0 +1,80 @@
+"""`validate`, `test`, and `predict` on a run's own data."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from lightning_sdr.cli.loading import Request, explaining_a_misfit, read_checkpoint, read_request
+from lightning_sdr.cli.printing import hide_advertising, print_rows, printed_config
+from lightning_sdr.cli.run_folders import is_writer, new_folder, write_config
+from lightning_sdr.cli.stages import has_stage, note_on_test_data
+from lightning_sdr.data.card import find_card
+from lightning_sdr.data.images import ImageDataModule
+from lightning_sdr.experiments.run.recording import Recorder
+from lightning_sdr.recipes import ConfigError, Run, build, describe, resolve
+from lightning_sdr.recipes.checkpoints import replacing
+from lightning_sdr.recipes.files import Config
+from lightning_sdr.recipes.resolving import for_checkpoint
+
+
+def main(command: str, argv: Sequence[str]) -> None:
+    request = read_request(argv)
+    if request.words:
+        raise ConfigError(f"{command} takes one run, but also got {request.words[0]!r}.")
+    if request.ckpt_path and not (request.run_config or request.names_model):
+        read_checkpoint(request.ckpt_path)
+        raise ConfigError(f"{request.ckpt_path} is in no run's folder; add --config for its data.")
+    if printed_config(request.args):
+        return
+    hide_advertising()
+    run, config, ckpt_path = _build(command, request)
+    with explaining_a_misfit(ckpt_path):
+        options = {"datamodule": run.data, "ckpt_path": ckpt_path, "weights_only": True}
+        note = None if command == "validate" else note_on_test_data(run)
+        rows: dict[str, object] = {"note": note, "checkpoint": ckpt_path or "none"}
+        metrics: dict[str, float] = {}
+        if command == "predict":
+            predictions = _joined(run.trainer.predict(run.model, **options))  # type: ignore[arg-type]
+            folder = new_folder(config, f"{describe(request.args).name}-predict")
+            write_config(config, folder)
+            rows["predictions"] = path = folder / "predictions.pt"
+            with replacing(path) as stream:
+                torch.save(predictions, stream)
+        else:
+            for result in getattr(run.trainer, command)(run.model, verbose=False, **options):
+                metrics |= result
+    if run.trainer.is_global_zero:
+        print_rows(metrics, rows)
+
+
+def _build(command: str, request: Request) -> tuple[Run, Config, str | None]:
+    config = resolve(request.args, read_data=False)
+    ckpt_path = config.pop("ckpt_path", None)
+    card = find_card(read_checkpoint(ckpt_path) or {})
+    if card is None:
+        config["model"] = resolve(request.args)["model"]
+    # One process keeps the predictions whole and in the data's order.
+    options: dict[str, Any] = (
+        {"devices": 1, "num_nodes": 1, "strategy": "auto"} if command == "predict" else {}
+    )
+    if config["trainer"]["logger"] in (None, True):
+        options["logger"] = False
+    # Lightning warns of a checkpoint's callback that is absent. This one writes nothing.
+    run = build(
+        for_checkpoint(config, card) if ckpt_path else config, callbacks=[Recorder()], **options
+    )
+    if not has_stage(run, command):
+        raise ConfigError(f"There is nothing to {command}: the model or the data lacks that stage.")
+    if card and isinstance(run.data, ImageDataModule):
+        run.data.follow(card)
+    if not ckpt_path and is_writer():
+        print("warning: no --ckpt_path was given, so no weights are loaded.", file=sys.stderr)
+    return run, config, ckpt_path
+
+
+def _joined(batches: Any) -> Any:
+    tensors = batches and all(isinstance(batch, torch.Tensor) and batch.ndim for batch in batches)
+    same_shape = tensors and len({batch.shape[1:] for batch in batches}) == 1
+    return torch.cat(batches) if same_shape else batches
