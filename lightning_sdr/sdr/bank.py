@@ -103,9 +103,19 @@ class Bank:
     def _plain_copy(self, tensor: Tensor) -> Tensor:
         return torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
 
+    def _some(self, tensors: list[Tensor], positions: Sequence[int]) -> list[Tensor]:
+        return tensors if positions is self.everything else [tensors[at] for at in positions]
+
     def _live(self, positions: Sequence[int]) -> list[Tensor]:
-        parameters = [self.parameters[at] for at in positions]
+        parameters = self._some(self.parameters, positions)
         return list(map(shards.local, parameters)) if self.kind.groups else parameters
+
+    def held_among(self, positions: Sequence[int]) -> Sequence[int]:
+        return (
+            positions
+            if len(self.held) == len(self.slots)
+            else sorted(self.held.intersection(positions))
+        )
 
     def means(self, positions: Sequence[int]) -> list[Tensor]:
         pairs = zip(positions, self._live(positions), strict=True)
@@ -166,12 +176,12 @@ class Bank:
 
     def keep(self, positions: Sequence[int]) -> None:
         # In this order, an interrupt between any two lines leaves μ within reach.
-        self._copy([self.kept[at] for at in positions], self._live(positions))
+        self._copy(self._some(self.kept, positions), self._live(positions))
         self.tripwire.disarm()
         self.held.update(positions)
 
     def put_back(self, positions: Sequence[int]) -> None:
-        self._copy(self._live(positions), [self.kept[at] for at in positions])
+        self._copy(self._live(positions), self._some(self.kept, positions))
         self.held.difference_update(positions)
 
     def _copy(self, targets: list[Tensor], sources: list[Tensor]) -> None:

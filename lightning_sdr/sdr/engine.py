@@ -126,7 +126,7 @@ class Engine:
         return [(bank, positions) for bank, positions in found if positions]
 
     def _held(self, ids: Ids = None) -> Parts:
-        held = [(bank, sorted(bank.held.intersection(some))) for bank, some in self.parts(ids)]
+        held = [(bank, bank.held_among(some)) for bank, some in self.parts(ids)]
         return [(bank, positions) for bank, positions in held if positions]
 
     def _check_not_held(self) -> None:

@@ -1,96 +1,115 @@
-"""Streams of ε. A key starts one, and its values do not depend on who else draws."""
+"""Streams of ε. A tensor's values depend on its name and the draw, not on who else draws."""
 
-import hashlib
-import struct
-from typing import Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.distributions import Distribution
+from typing_extensions import override
 
 from lightning_sdr._seeding import derive_seed, seeded_global_generator
+from lightning_sdr.sdr.chunks import WORD, Chunk
 from lightning_sdr.sdr.distributions import Law, quantiles, quantiles_on
 
-_WORDS = struct.Struct("<4Q")
+# The constants of SplitMix64 (Steele, Lea and Flood, 2014).
+_STRIDE = np.uint64(0x9E3779B97F4A7C15)
+_MULTIPLIERS = (np.uint64(0xBF58476D1CE4E5B9), np.uint64(0x94D049BB133111EB))
+_SHIFTS = (np.uint64(30), np.uint64(27), np.uint64(31))
+
+_Words = np.ndarray[tuple[int, ...], np.dtype[np.uint64]]
 
 
-class Stream(Protocol):
-    def start(self, key: str) -> None: ...
+def mix(words: _Words, spare: _Words) -> _Words:
+    """Turn counters into random words, in place."""
+    words ^= np.right_shift(words, _SHIFTS[0], out=spare)
+    words *= _MULTIPLIERS[0]
+    words ^= np.right_shift(words, _SHIFTS[1], out=spare)
+    words *= _MULTIPLIERS[1]
+    words ^= np.right_shift(words, _SHIFTS[2], out=spare)
+    return words
 
-    def fill(self, begin: int, end: int) -> None:
-        """Write the next values into that part of the scratch buffer."""
+
+class Stream(ABC):
+    def __init__(self, law: Law, scratch: Tensor, chunks: list[Chunk], names: Sequence[str]):
+        self._law, self._scratch, self._chunks, self._names = law, scratch, chunks, names
+
+    @abstractmethod
+    def filled(self, draw: str) -> Iterator[Chunk]:
+        """Yield each chunk while the scratch buffer holds its ε."""
 
 
-class _TableStream:
-    """Raw 16-bit integers, looked up among the quantiles: half the time of `normal_` on a CPU."""
+class _TableStream(Stream):
+    """Random 16-bit integers, looked up among the quantiles: on a CPU that beats `normal_`.
 
-    def __init__(self, law: str, scratch: Tensor) -> None:
+    The integers are a hash of a counter, so a chunk of many tensors needs no call for each.
+    """
+
+    def __init__(self, law: str, scratch: Tensor, chunks: list[Chunk], names: Sequence[str]):
+        super().__init__(law, scratch, chunks, names)
         self._table = quantiles(law)
-        self._scratch = scratch.numpy()
-        self._bits = np.random.SFC64(0)
-        self._state = self._bits.state
-        self._none = self._spare = np.empty(0, np.uint16)
+        pieces = [piece for chunk in chunks for piece in chunk.pieces]
+        keys = list(map(derive_seed, names))
+        self._keys = np.array([keys[piece.tensor] for piece in pieces], np.uint64)
+        shifts = np.array([(piece.offset - piece.begin) // WORD for piece in pieces])
+        self._shifts = shifts.astype(np.uint64) * _STRIDE
+        self._lengths = [
+            np.diff([*(piece.begin // WORD for piece in chunk.pieces), chunk.size // WORD])
+            for chunk in chunks
+        ]
+        self._counters = np.arange(len(scratch) // WORD, dtype=np.uint64) * _STRIDE
 
-    def start(self, key: str) -> None:
-        # A hash fills the whole state, so the generator needs no warming up.
-        digest = hashlib.blake2b(key.encode(), digest_size=_WORDS.size).digest()
-        self._state["state"]["state"] = _WORDS.unpack(digest)  # type: ignore[typeddict-item]
-        self._bits.state = self._state
-        self._spare = self._none
-
-    def fill(self, begin: int, end: int) -> None:
-        count, spare = end - begin, len(self._spare)
-        integers = self._bits.random_raw((count - spare + 3) // 4).view(np.uint16)
-        if spare:
-            integers = np.concatenate([self._spare, integers])
-        self._spare = integers[count:]
-        # No index is out of range; the default mode would copy the output to check that.
-        self._table.take(integers[:count], out=self._scratch[begin:end], mode="wrap")
-
-
-class _TorchStream:
-    """The device's own generator."""
-
-    def __init__(self, law: str, scratch: Tensor) -> None:
-        self._law, self._scratch = law, scratch
-        self._generator = torch.Generator("cpu" if scratch.is_meta else scratch.device)
-
-    def start(self, key: str) -> None:
-        self._generator.manual_seed(derive_seed(key))
-
-    def fill(self, begin: int, end: int) -> None:
-        out = self._scratch[begin:end]
-        if self._law == "gaussian":
-            out.normal_(generator=self._generator)
-            return
-        real = type(out) is Tensor  # A fake tensor must stay out of the cache.
-        table = (
-            quantiles_on(self._law, out.device) if real else out.new_tensor(quantiles(self._law))
-        )
-        indices = torch.empty_like(out, dtype=torch.int32)
-        torch.index_select(
-            table, 0, indices.random_(len(table), generator=self._generator), out=out
-        )
+    @override
+    def filled(self, draw: str) -> Iterator[Chunk]:
+        keys = self._keys ^ np.uint64(derive_seed(draw))
+        starts = mix(keys, np.empty_like(keys)) + self._shifts
+        out, first = self._scratch.numpy(), 0
+        # Until the look-up fills it, the buffer is free for the hash to work in.
+        spare = out[: len(out) // 2 * 2].view(np.uint64)
+        room = np.empty_like(self._counters)
+        for chunk, lengths in zip(self._chunks, self._lengths, strict=True):
+            own, count = starts[first : first + len(lengths)], chunk.size // WORD
+            first += len(lengths)
+            spread = own.repeat(lengths) if len(own) > 1 else own[0]
+            words = mix(np.add(self._counters[:count], spread, out=room[:count]), spare[:count])
+            # No index is out of range; the default mode would copy the output to check that.
+            self._table.take(words.view(np.uint16), out=out[: count * WORD], mode="wrap")
+            yield chunk
 
 
-class _DistributionStream:
-    """A user's law keeps its own sampler, as a table would cut heavy tails short."""
+class _SeededStream(Stream):
+    """Seeds a generator for each piece: the device's own, or the global one for a user's law.
 
-    def __init__(self, law: Distribution, scratch: Tensor) -> None:
-        self._law, self._scratch = law, scratch
-        self._mean, self._std = float(law.mean), float(law.variance) ** 0.5
-        self._seed = 0
+    Such a law keeps its own sampler, as a table would cut heavy tails short.
+    """
 
-    def start(self, key: str) -> None:
-        self._seed = derive_seed(key)
+    @override
+    def filled(self, draw: str) -> Iterator[Chunk]:
+        generator = torch.Generator("cpu" if self._scratch.is_meta else self._scratch.device)
+        for chunk in self._chunks:
+            for piece, out in zip(chunk.pieces, chunk.views, strict=True):
+                seed = derive_seed(draw, self._names[piece.tensor], piece.offset)
+                if isinstance(self._law, Distribution):
+                    _sample(self._law, out, seed)
+                else:
+                    _look_up(self._law, out, generator.manual_seed(seed))
+            yield chunk
 
-    def fill(self, begin: int, end: int) -> None:
-        self._seed = derive_seed(self._seed, "next")
-        # A Distribution draws from the global generator only, so lend it our seed.
-        with seeded_global_generator(self._seed, self._law.mean.device):
-            values = self._law.sample(torch.Size([end - begin])).flatten()
-        self._scratch[begin:end] = (values - self._mean) / self._std
+
+def _sample(law: Distribution, out: Tensor, seed: int) -> None:
+    with seeded_global_generator(seed, law.mean.device):
+        out.copy_(((law.sample(out.shape) - law.mean) / law.variance.sqrt()).view_as(out))
+
+
+def _look_up(law: str, out: Tensor, generator: torch.Generator) -> None:
+    if law == "gaussian":
+        out.normal_(generator=generator)
+        return
+    real = type(out) is Tensor  # A fake tensor must stay out of the cache.
+    table = quantiles_on(law, out.device) if real else out.new_tensor(quantiles(law))
+    indices = out.new_empty(out.numel(), dtype=torch.int32).random_(len(table), generator=generator)
+    torch.index_select(table, 0, indices, out=out.view(-1))
 
 
 def is_readable(tensor: Tensor) -> bool:
@@ -98,7 +117,7 @@ def is_readable(tensor: Tensor) -> bool:
     return tensor.is_cpu and type(tensor) in (Tensor, torch.nn.Parameter)
 
 
-def stream_for(law: Law, scratch: Tensor) -> Stream:
-    if isinstance(law, Distribution):
-        return _DistributionStream(law, scratch)
-    return (_TableStream if is_readable(scratch) else _TorchStream)(law, scratch)
+def stream_for(law: Law, scratch: Tensor, chunks: list[Chunk], names: Sequence[str]) -> Stream:
+    if isinstance(law, str) and is_readable(scratch):
+        return _TableStream(law, scratch, chunks, names)
+    return _SeededStream(law, scratch, chunks, names)

@@ -10,16 +10,17 @@ from torch import Tensor
 from lightning_sdr.sdr.aliases import is_dense
 
 _SAMPLE = 16
+_TENSORS_A_TURN = 8
 _version = attrgetter("_version")
 
 
 def _sample(tensor: Tensor) -> Tensor:
     """View a few evenly spread elements."""
-    tensor = tensor.detach()
-    if not is_dense(tensor):
+    count = tensor.numel()
+    if not (tensor.is_contiguous() or is_dense(tensor)):
         return tensor[(0,) * tensor.dim()].view(1)
-    step = (tensor.numel() // _SAMPLE) | 1  # Odd, so that it does not keep to one column.
-    return tensor.as_strided([min(_SAMPLE, (tensor.numel() - 1) // step + 1)], [step])
+    step = (count // _SAMPLE) | 1  # Odd, so that it does not keep to one column.
+    return tensor.as_strided([min(_SAMPLE, (count - 1) // step + 1)], [step])
 
 
 def norms(tensors: Sequence[Tensor]) -> Tensor:
@@ -44,83 +45,74 @@ class Tripwire:
     def __init__(self, parameters: list[Tensor], has_values: bool) -> None:
         self._parameters = parameters
         self._has_values = has_values
-        self._stamps = self._take_stamps()
-        self._armed = self._sampled = False
+        self._armed = False
+        self._turn = 0
+        self._versions: list[int] = []
+        self._storages: list[object] = []
+        self._samples: dict[int, Tensor] = {}
         self._norms: dict[int, Tensor] = {}
-        if has_values:
-            self._live = list(map(_sample, parameters))
-            self._viewed = [storage for _, storage in self._stamps]
-            sizes = list(map(len, self._live))
-            self._flat_then, self._flat_now = parameters[0].new_zeros(2, sum(sizes)).unbind()
-            self._then, self._now = (
-                list(self._flat_then.split(sizes)),
-                list(self._flat_now.split(sizes)),
-            )
 
-    def _take_stamps(self) -> list[tuple[int, object]]:
-        storages = map(Tensor.untyped_storage, self._parameters)
-        return list(zip(map(_version, self._parameters), storages, strict=True))
-
-    def _copy_samples(self, into: list[Tensor], positions: Sequence[int]) -> None:
-        torch._foreach_copy_([into[at] for at in positions], [self._live[at] for at in positions])
-
-    def _follow_storages(self, stamps: list[tuple[int, object]]) -> None:
-        for at, (_, storage) in enumerate(stamps):
-            if storage is not self._viewed[at]:
-                self._viewed[at], self._live[at] = storage, _sample(self._parameters[at])
+    def _stamps(self) -> tuple[list[int], list[object]]:
+        parameters = self._parameters
+        return list(map(_version, parameters)), list(map(Tensor.untyped_storage, parameters))
 
     def disarm(self) -> None:
         """Our own writes come next, and a rule that fails among them is nobody else's write."""
         self._armed = False
 
     def arm(self, positions: Sequence[int], *, sample: bool, thorough: bool) -> None:
-        stamps = self._take_stamps()
-        for at in positions:
-            self._stamps[at] = stamps[at]
-        self._sampled = self._has_values and (sample or thorough)
-        if self._sampled:
-            self._follow_storages(stamps)
-            self._copy_samples(self._then, positions)
-        if self._sampled and thorough:
+        self.accept_versions()
+        self._armed = True
+        if len(positions) == len(self._parameters) or not thorough:
+            self._samples, self._norms = {}, {}
+        if not (self._has_values and (sample or thorough)):
+            return
+        if thorough:
             measured = norms([self._parameters[at] for at in positions])
             self._norms.update(zip(positions, measured, strict=True))
-        else:
-            self._norms = {}
-        self._armed = True
+        else:  # A few tensors in turn, so that a model of many does not pay for each.
+            self._turn += 1
+            turns = math.ceil(len(positions) / _TENSORS_A_TURN)
+            positions = positions[self._turn % turns :: turns]
+        self._samples.update((at, _sample(self._parameters[at]).clone()) for at in positions)
 
     def accept_versions(self) -> None:
-        self._stamps = self._take_stamps()
+        self._versions, self._storages = self._stamps()
+
+    def _unchanged(self, positions: Sequence[int]) -> list[int]:
+        """Return those whose sample, and norm if it was taken, are exactly the draw's."""
+        if not positions:
+            return []
+        now = [_sample(self._parameters[at]) for at in positions]
+        then = [self._samples[at] for at in positions]
+        owners = [at for at, part in zip(positions, then, strict=True) for _ in range(len(part))]
+        if measured := [at for at in positions if at in self._norms]:
+            now.append(norms([self._parameters[at] for at in measured]))
+            then.append(torch.stack([self._norms[at] for at in measured]))
+        same = torch.isclose(torch.cat(now), torch.cat(then), 0, 0, equal_nan=True).tolist()
+        changed = {at for at, alike in zip(owners + measured, same, strict=True) if not alike}
+        return [at for at in positions if at not in changed]
 
     def touched(self, positions: Sequence[int]) -> list[int]:
         """Return those that were written to, even if only to move them and put them back."""
         if not self._armed:
             return []
-        stamps = self._take_stamps()
-        found = set()
-        if stamps != self._stamps:
-            found = {at for at in positions if stamps[at] != self._stamps[at]}
-        if self._sampled:
-            if found:
-                self._follow_storages(stamps)
-            self._flat_now.copy_(self._flat_then)
-            self._copy_samples(self._now, positions)
-            if not torch.equal(self._flat_now, self._flat_then):
-                found.update(at for at in positions if not _same(self._now[at], self._then[at]))
-        if measured := [at for at in positions if at in self._norms]:
-            now = norms([self._parameters[at] for at in measured])
-            then = torch.stack([self._norms[at] for at in measured])
-            alike = torch.isclose(now, then, 0, 0, equal_nan=True).tolist()
-            found.update(at for at, same in zip(measured, alike, strict=True) if not same)
+        sampled = [at for at in positions if at in self._samples]
+        found = set(sampled).difference(self._unchanged(sampled))
+        versions, storages = self._stamps()
+        if versions != self._versions or storages != self._storages:
+            found.update(at for at in positions if versions[at] != self._versions[at])
+            found.update(at for at in positions if storages[at] is not self._storages[at])
         return sorted(found)
 
     def is_back(self, at: int) -> bool:
         """Whether a touched parameter is known to hold its draw again, up to rounding."""
         parameter = self._parameters[at]
-        one_way = parameter._version == self._stamps[at][0] + 1
+        one_way = parameter._version == self._versions[at] + 1
         if at not in self._norms or (one_way and not self._has_norm(at, 0, 0)):
             return False
         slack = 4 * torch.finfo(parameter.dtype).eps
-        return _same(_sample(parameter), self._then[at], slack, slack) and self._has_norm(
+        return _same(_sample(parameter), self._samples[at], slack, slack) and self._has_norm(
             at, 1e-5 + slack / math.sqrt(parameter.numel()), slack
         )
 
@@ -128,11 +120,5 @@ class Tripwire:
         return _same(norms([self._parameters[at]])[0], self._norms[at], rtol, atol)
 
     def holding_draw(self, positions: Sequence[int]) -> list[int]:
-        """Return those whose sample and norm are exactly the draw's. Needs a thorough `arm`."""
-        if not (measured := [at for at in positions if at in self._norms]):
-            return []
-        self._follow_storages(self._take_stamps())
-        self._copy_samples(self._now, measured)
-        distances = torch._foreach_norm(torch._foreach_sub(self._now, self._then), 1)
-        near = (torch.stack(distances).nan_to_num() == 0).tolist()
-        return [at for at in measured if near[at] and self._has_norm(at, 0, 0)]
+        """Return those that hold exactly their draw. Needs a thorough `arm`."""
+        return self._unchanged([at for at in positions if at in self._norms])

@@ -185,7 +185,7 @@ def every_rule_resumes_exactly(train, make):
     for name, rule in RULES.items():
         runs = []
         for options in ({}, {"ckpt_path": "rule.ckpt"}):
-            module = make(partial(torch.optim.SGD, lr=0.01))
+            module = make(partial(torch.optim.SGD, lr=0.01, momentum=0.5))
             callback = WeightNoiseCallback(rule)
             train(module, callback, save_at(4, "rule.ckpt"), max_epochs=1, **options)
             runs.append(whole(module.state_dict()))

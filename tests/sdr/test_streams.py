@@ -7,7 +7,7 @@ from scipy import stats
 from torch import nn
 
 from lightning_sdr import AbsoluteNoise, WeightNoise
-from lightning_sdr.sdr import weights
+from lightning_sdr.sdr import chunks, streams
 from lightning_sdr.sdr.distributions import quantiles
 from tests.rules import RULES
 from tests.sdr.test_rule import LAWS, epsilons
@@ -20,6 +20,12 @@ def test_the_table_holds_the_laws_quantiles_with_exact_moments(name, law):
     exact = (law.ppf((np.arange(2**16) + 0.5) / 2**16) - law.mean()) / law.std()
     np.testing.assert_allclose(table, exact, rtol=3e-4, atol=1e-4)
     assert (table.mean(), table.var()) == pytest.approx((0, 1), abs=1e-6)
+
+
+def test_the_integers_are_splitmix64s():
+    counters = np.uint64(1234567) + np.arange(1, 4, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    published = [6457827717110365317, 3203168211198807973, 9817491932198370423]
+    assert streams.mix(counters, counters.copy()).tolist() == published
 
 
 def test_gaussian_moments_and_tails():
@@ -58,7 +64,7 @@ def test_noise_depends_on_the_name_not_on_company_order_or_scratch(name, scratch
         return draw(model, WeightNoise(model, rule=RULES[name], seed=5, **options))
 
     expected = drawn("abc")
-    monkeypatch.setattr(weights, "_CPU_SCRATCH", scratch)
+    monkeypatch.setattr(chunks, "_CPU_SCRATCH", scratch)
     assert_same(drawn("cba"), expected)
     assert torch.equal(drawn("abc", include="b")["b"], expected["b"])
     assert torch.equal(drawn("ac")["c"], expected["c"])

@@ -103,7 +103,7 @@ class DeltaRule(AdditiveNoise):
 
     @override
     def update_all(self, weights: Weights, gradients: Gradients) -> None:
-        scratch, contexts = weights.scratch, weights.contexts
+        (scratch, chunks), contexts = weights.packed, weights.contexts
 
         def unless_overflowed(value: float, otherwise: float) -> Tensor:
             # A tensor carries the decision to skip, since a branch would wait for the device.
@@ -115,7 +115,7 @@ class DeltaRule(AdditiveNoise):
             scratch.new_zeros(()).expand_as(sigma) if gradient is None else gradient
             for gradient, sigma in zip(gradients.tensors, sigmas, strict=True)
         ]
-        for chunk in weights.chunks:
+        for chunk in chunks:
             torch._foreach_copy_(chunk.views, chunk.of(given))
             scratch[: chunk.size].abs_().nan_to_num_(0.0, 0.0).mul_(beta)
             torch._foreach_add_(chunk.of(sigmas), chunk.views)

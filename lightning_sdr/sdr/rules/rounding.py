@@ -9,9 +9,10 @@ from typing_extensions import override
 
 from lightning_sdr._checks import check_choice, check_integer
 from lightning_sdr._names import some_names
+from lightning_sdr.sdr.chunks import pieces, scratch_limit
 from lightning_sdr.sdr.context import Clock, WeightContext
 from lightning_sdr.sdr.rules.base import NoiseRule, write
-from lightning_sdr.sdr.weights import Weights, pieces, scratch_limit
+from lightning_sdr.sdr.weights import Weights
 
 _MOST_TURNS = 64
 _LARGEST_GROUP = 2**20
@@ -103,7 +104,7 @@ class Rounding(NoiseRule):
         # Memory holds a transposed weight's input channels outermost.
         if context.transposed_groups:
             groups = groups.transpose(1, 2)
-        for index in pieces(groups.shape, 2 * scratch_limit(weight.device), _GROUP_AXIS):
+        for index in pieces(groups.shape, scratch_limit(weight.device), _GROUP_AXIS):
             yield groups[index]
 
     def _round(self, weight: Tensor, context: WeightContext, bits: int) -> None:
