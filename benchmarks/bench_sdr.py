@@ -18,7 +18,6 @@ from lightning_sdr import (
 )
 from lightning_sdr.models import LitDenseNet
 
-
 RULES = [RelativeNoise(0.1), AbsoluteNoise(0.01), AnalogNoise(0.03), Rounding(4)]
 
 

@@ -9,6 +9,7 @@ from ivon import IVON
 from torch import Tensor, nn
 
 from benchmarks.harness import Row, interleave, ratio
+from benchmarks.minilm import MiniLm, tokens
 from lightning_sdr import WeightNoise
 from lightning_sdr.models import LitSmallConvNet
 
@@ -70,15 +71,16 @@ def run(device: torch.device) -> Iterator[Row]:
     tasks = {
         "a small convnet": (LitSmallConvNet(width=32).network, torch.randn(100, 3, 32, 32)),
         "a 16M-weight MLP": (mlp, torch.randn(100, 2000)),
+        "MiniLM at batch 16": (MiniLm(), tokens(16, 24)),
     }
     makers = {"sdr": with_sdr, "ivon-opt": with_ivon, "bayesian-torch": with_bayesian_torch}
-    labels = torch.randint(10, (100,), device=device)
     for task, (model, inputs) in tasks.items():
+        labels = torch.randint(2, (len(inputs),), device=device)
         steps = {
             name: make(copy.deepcopy(model).to(device), inputs.to(device), labels)
             for name, make in makers.items()
         }
-        times = interleave(steps, device, rounds=15)
+        times = interleave(steps, device, rounds=9)
         for peer in list(makers)[1:]:
             figure = ratio(times["sdr"], times[peer])
             yield Row(f"Step with SDR every batch on {task}, over `{peer}`", figure, "< 1×")

@@ -5,14 +5,17 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from lightning.pytorch import Callback, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
+from torch import nn
+from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from benchmarks.harness import Row, ratio
+from benchmarks.minilm import MiniLm, tokens
 from lightning_sdr import StochasticDeltaRule
 from lightning_sdr.models import LitDenseNet
 
-_WARM_UP = 2
+_WARM_UP = 8  # Four draws, which are audited.
 
 
 class EveryOtherStep(StochasticDeltaRule):
@@ -22,7 +25,7 @@ class EveryOtherStep(StochasticDeltaRule):
         if trainer.global_step % 2:
             super().on_train_batch_start(trainer, *arguments)
         else:
-            self._noisy_batch = False
+            self._fit.noisy = False
 
 
 class Clock(Callback):
@@ -43,31 +46,46 @@ class Clock(Callback):
         self.ends.append(self.now())
 
 
-class TimedDenseNet(LitDenseNet):
-    clock: Clock
+class Timed(LightningModule):
+    def __init__(self, network: nn.Module, optimizer: type[Optimizer], clock: Clock) -> None:
+        super().__init__()
+        self.network, self.optimizer, self.clock = network, optimizer, clock
 
-    def training_step(self, batch: Any, batch_idx: int) -> torch.Tensor:
+    def training_step(self, batch: Any) -> torch.Tensor:
         if self.device.type == "cpu":
             self.started = self.clock.now()
-        return super().training_step(batch, batch_idx)
+        return nn.functional.cross_entropy(self.network(batch[0]), batch[1])
 
     def backward(self, *arguments: Any, **options: Any) -> None:
         super().backward(*arguments, **options)
         if self.device.type == "cpu":
             self.clock.passes.append(self.clock.now() - self.started)
 
+    def configure_optimizers(self) -> Optimizer:
+        return self.optimizer(self.parameters(), lr=1e-4)
+
 
 def run(device: torch.device) -> Iterator[Row]:
-    pairs = 200 if device.type == "cuda" else 8
-    batch = (torch.randn(100, 3, 32, 32, device=device), torch.randint(10, (100,), device=device))
-    model = TimedDenseNet(40, learning_rate=0.01)
-    model.clock = clock = Clock(device)
+    images = torch.randn(100, 3, 32, 32)
+    task = Timed(LitDenseNet(40).network, torch.optim.SGD, Clock(device))
+    target = "≤ 1.01× on CPU, 1.03× on a GPU"
+    yield from rows("SDR every batch, DenseNet-40, batch 100", task, images, 1, target)
+    for length in (128, 24):
+        for cadence, every in (("SDR every batch", 1), ("σ updated rarely", 1000)):
+            task = Timed(MiniLm(), torch.optim.AdamW, Clock(device))
+            what = f"{cadence}, MiniLM, batch 16 of {length} tokens"
+            yield from rows(what, task, tokens(16, length), every, "≤ 1.05×")
+
+
+def rows(what: str, model: Timed, inputs: torch.Tensor, every: int, target: str) -> Iterator[Row]:
+    clock, device = model.clock, model.clock.device
+    pairs = 200 if device.type == "cuda" else 5
+    batch = (inputs.to(device), torch.randint(2, (len(inputs),), device=device))
     Trainer(
         accelerator=device.type,
         devices=1,
         max_epochs=1,
-        limit_val_batches=0,
-        callbacks=[EveryOtherStep(every_n_steps=1), clock],
+        callbacks=[EveryOtherStep(every_n_steps=every), clock],
         logger=False,
         enable_checkpointing=False,
         enable_progress_bar=False,
@@ -76,8 +94,7 @@ def run(device: torch.device) -> Iterator[Row]:
 
     steps = torch.tensor(clock.ends, dtype=torch.float64).diff()[_WARM_UP - 1 :]
     plain, noisy = steps[0::2].tolist(), steps[1::2].tolist()
-    what = "Trainer step with SDR every batch, DenseNet-40, batch 100"
-    yield Row(what, ratio(noisy, plain, 3), "≤ 1.01× on CPU, 1.03× on a GPU")
+    yield Row(f"Trainer step with {what}", ratio(noisy, plain, 3), target)
     if clock.passes:
         # Forward and backward vary by more than SDR costs, so also compare all but them.
         rest = steps - torch.tensor(clock.passes[_WARM_UP:], dtype=torch.float64)

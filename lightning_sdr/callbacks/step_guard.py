@@ -67,6 +67,7 @@ class StepGuard(PortableCallback):
         self._steps_ended = 0
         self._in_batch = False
         self._undo = ExitStack()
+        self._unwrap = self._undo.enter_context(ExitStack())
         patches.wrap(self._undo, trainer.strategy, "training_step", self._training_step)
         # Global hooks, as a raw, replaced, wrapped or private optimiser fires none of Lightning's.
         self._undo.enter_context(register_optimizer_step_pre_hook(self._on_step))
@@ -97,12 +98,14 @@ class StepGuard(PortableCallback):
 
     def _wrap_optimizers(self) -> None:
         raw = self._trainer.optimizers
-        pairs = zip(internals.optimizer_wrappers(self._trainer), raw, strict=False)
-        for owner, optimizer in [*zip(raw, raw, strict=True), *pairs]:
-            if not any(owner is known for known in self._wrapped):
-                self._wrapped.append(owner)
+        if raw != self._wrapped:
+            self._unwrap.close()
+            self._wrapped = list(raw)
+            pairs = zip(internals.optimizer_wrappers(self._trainer), raw, strict=False)
+            for owner, optimizer in [*zip(raw, raw, strict=True), *pairs]:
                 for name in patches.own_methods(owner):
-                    patches.wrap(self._undo, owner, name, partial(self._at_means, optimizer, name))
+                    around = partial(self._at_means, optimizer, name)
+                    patches.wrap(self._unwrap, owner, name, around)
 
     def _identify(self, optimizer: Optimizer) -> _Stepper:
         listed = self._trainer.optimizers

@@ -225,6 +225,8 @@ class WeightNoiseCallback(PortableCallback):
 
     def _begin_evaluation(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._evaluate_rounded and self.rule.uses("deploy"):
+            if trainer.state.fn != "fit" and self._noise.slots is None and trainer.is_global_zero:
+                self._selection.warn_of_gaps(pl_module)
             DeployedEvaluation(trainer, self._noise)
 
     on_validation_start = on_test_start = on_predict_start = _begin_evaluation

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from lightning_sdr.sdr import rule_calls
+from lightning_sdr.sdr import rule_calls, shipped
 from lightning_sdr.sdr.engine import Engine
 from lightning_sdr.sdr.leaks import DerivedWeights
 from lightning_sdr.sdr.rules.base import NoiseRule
@@ -32,15 +32,17 @@ def _engine(model: nn.Module, rule: NoiseRule, include: Globs, exclude: Globs) -
 
 
 def _round(engine: Engine) -> list[str]:
+    parts = shipped.still_exact(engine.parts())
     with rule_calls.untracked():
-        for bank, positions in engine.parts():
+        for bank, positions in parts:
             bank.keep(positions)
         try:
-            for bank, positions in engine.parts():
+            for bank, positions in parts:
                 rule_calls.deploy(bank, positions)
         except BaseException:
             engine.restore()
             raise
+    shipped.note(parts)
     DerivedWeights(engine.model).refresh()
     return engine.perturbed_names()
 
@@ -50,7 +52,7 @@ def round_weights(
 ) -> list[str]:
     """Write the rounded values into the parameters, frozen ones too, and return their names.
 
-    The exact values are gone afterwards. Call it once: rounding again would move them again.
+    The exact values are gone afterwards.
     """
     return _round(_engine(model, rule, include, exclude))
 
@@ -86,6 +88,8 @@ def to_torchao(
     if not isinstance(rule, Rounding) or rule.deploy_bits is None:
         raise ValueError("torchao has no config for a quantizer of your own; use round_weights.")
     selected = {id(parameter) for bank in engine.banks for parameter in bank.parameters}
+    if any(shipped.is_rounded(p, rule) for bank in engine.banks for p in bank.parameters):
+        raise ValueError("The model is already rounded; load its exact weights before to_torchao.")
     config = IntxWeightOnlyConfig(
         weight_dtype=getattr(torch, f"int{rule.deploy_bits}"),
         granularity=PerAxis(0) if rule.group_size is None else PerGroup(rule.group_size),

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.autograd.grad_mode import _unsafe_preserve_version_counter
 
-from lightning_sdr.sdr import rule_calls, state
+from lightning_sdr.sdr import rule_calls, shipped, state
 from lightning_sdr.sdr.aliases import Aliases
 from lightning_sdr.sdr.bank import Bank, Kind
 from lightning_sdr.sdr.context import Clock
@@ -42,7 +42,7 @@ class Engine:
         self.watchful = self.may_wait = False
         self.slots: list[Slot] | None = None
         self._sampled = self._draws = 0
-        self._warned = False
+        self._erased: list[str] = []
         self._forget_layout()
 
     def _forget_layout(self) -> None:
@@ -149,7 +149,7 @@ class Engine:
         self._check_not_held()
         self.refresh()
         try:
-            self._hold(self.parts(), rule_calls.deploy)
+            self._hold(shipped.still_exact(self.parts()), rule_calls.deploy)
             yield
         finally:
             self.restore()
@@ -176,9 +176,13 @@ class Engine:
         return self.may_wait or is_readable(bank.kept[0])
 
     def is_disturbed(self, ids: Ids) -> bool:
-        """Whether somebody has written to the held draw."""
+        """Whether somebody has written to the held draw, and is not known to leave it at that."""
         with untracked():
-            return any(bank.tripwire.touched(positions) for bank, positions in self._held(ids))
+            return any(
+                bank.slots[at].name not in self._erased
+                for bank, positions in self._held(ids)
+                for at in bank.tripwire.touched(positions)
+            )
 
     def restore(self, ids: Ids = None) -> Parts:
         """Put μ back, bit for bit, and return where it was away."""
@@ -187,7 +191,7 @@ class Engine:
         erased: list[str] = []
         with untracked():
             try:
-                for bank, positions in () if self._warned else parts:
+                for bank, positions in () if self._erased else parts:
                     erased += self._lost_writes(bank, positions)
             finally:
                 for bank, positions in parts:
@@ -198,7 +202,7 @@ class Engine:
         torch.clear_autocast_cache()
         self._derived.refresh()
         if erased:
-            self._warned = True
+            self._erased = erased
             warnings.warn(
                 f"{erased[0]!r} was written to while it held noise, and restoring μ erased that; "
                 "write to it before training_step or after the optimiser's step, or pass "

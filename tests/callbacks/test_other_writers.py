@@ -292,9 +292,14 @@ def test_max_norm_only_warns():
         def training_step(self, batch, batch_idx):
             return self.table(torch.tensor([batch_idx])).sum() + loss_of(self.net, batch_idx)
 
-    module = Embedded(standstill)
+    def look(*_):
+        exact.append(torch.equal(module.net[0].weight, before["net.0.weight"]))
+
+    module, exact = Embedded(standstill), []
     module.table = nn.Embedding(5000, 4, max_norm=0.1)
     before = snapshot(module.named_parameters())
     with pytest.warns(UserWarning, match=r"'table\.weight' was written to"):
-        fit(module, StochasticDeltaRule())
+        fit(module, StochasticDeltaRule(), on("on_after_backward", look))
     assert_same(module.named_parameters(), before)
+    # The first time, the write might still have been undone in a later hook.
+    assert exact[1:] == [True] * 11

@@ -17,7 +17,7 @@ class Watched(Probe):
         super().validation_step(batch, batch_idx)
 
     def test_step(self, batch, batch_idx):
-        self.evaluated = self.net[0].weight.clone()
+        self.evaluated = self.net[0].weight.detach().dequantize().clone()
 
     predict_step = test_step
 
@@ -84,15 +84,26 @@ def test_an_error_in_validation_leaves_the_exact_weights():
 def test_exactly_what_was_trained_is_shipped(way):
     module, callback = Watched(), WeightNoiseCallback(Rounding((3, 4)))
     module.net[2].requires_grad_(False)
-    fit(module, callback, validate=True).save_checkpoint("end.ckpt")
+    trainer = fit(module, callback, validate=True)
+    trainer.save_checkpoint("end.ckpt")
+    watched = module.evaluated
     if way == "checkpoint":
         assert round_as_trained(module, torch.load("end.ckpt", weights_only=True)) == [
             "net.0.weight"
         ]
     else:
         getattr(callback, way)()
-    assert torch.equal(module.net[0].weight.dequantize(), module.evaluated)
+    assert torch.equal(module.net[0].weight.detach().dequantize(), watched)
+    trainer.test(module, loader())
+    assert torch.equal(module.evaluated, watched)
     assert torch.equal(module.net[2].weight, module.first["net.2.weight"])
+
+
+def test_evaluating_a_frozen_model_says_that_nothing_is_rounded():
+    with pytest.warns(UserWarning, match=r"only frozen parameters.*frozen=True"):
+        quiet_trainer(WeightNoiseCallback(Rounding(2))).test(
+            Watched().requires_grad_(False), loader()
+        )
 
 
 def test_a_checkpoint_of_another_rule_or_a_quantizer():

@@ -145,6 +145,19 @@ def test_bad_input_names_its_argument(options):
         Rounding(**options)
 
 
+def test_rounding_twice_moves_nothing_until_the_weights_change():
+    layer = nn.Linear(8, 8)
+    exact = snapshot(layer.state_dict())
+    for _ in range(2):
+        round_weights(layer, Rounding(2))
+        assert torch.equal(layer.weight, by_torchao(exact["weight"], 2))
+    with pytest.raises(ValueError, match="already rounded"):
+        to_torchao(layer, Rounding(2))
+    layer.load_state_dict(exact)
+    round_weights(layer, Rounding(2))
+    assert torch.equal(layer.weight, by_torchao(exact["weight"], 2))
+
+
 def test_a_failure_while_writing_leaves_the_exact_weights():
     model = network()
     before = snapshot(model.state_dict())
