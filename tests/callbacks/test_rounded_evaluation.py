@@ -17,7 +17,7 @@ class Watched(Probe):
         super().validation_step(batch, batch_idx)
 
     def test_step(self, batch, batch_idx):
-        self.evaluated = self.net[0].weight.detach().dequantize().clone()
+        self.evaluated = torch.nn.functional.linear(torch.eye(5), self.net[0].weight).T
 
     predict_step = test_step
 
