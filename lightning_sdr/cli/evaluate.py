@@ -23,6 +23,8 @@ def main(command: str, argv: Sequence[str]) -> None:
     request = read_request(argv)
     if request.words:
         raise ConfigError(f"{command} takes one run, but also got {request.words[0]!r}.")
+    if not (request.ckpt_path or request.flags):
+        raise ConfigError(f"{command} needs a run: give the folder that fit made, or a checkpoint.")
     if request.ckpt_path and not (request.run_config or request.names_model):
         read_checkpoint(request.ckpt_path)
         raise ConfigError(f"{request.ckpt_path} is in no run's folder; add --config for its data.")

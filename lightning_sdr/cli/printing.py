@@ -26,7 +26,9 @@ def print_rows(metrics: Mapping[str, float], texts: Mapping[str, object]) -> Non
 def hide_advertising() -> None:
     """Hide two of Lightning's messages on which a user can do nothing."""
     warnings.filterwarnings("ignore", ".*LeafSpec.*", FutureWarning)
-    logging.getLogger("lightning.pytorch.utilities.rank_zero").addFilter(_is_no_tip)
+    # Whichever of the two packages was imported last logs for both.
+    for package in ("lightning.pytorch", "pytorch_lightning"):
+        logging.getLogger(f"{package}.utilities.rank_zero").addFilter(_is_no_tip)
 
 
 def _is_no_tip(record: logging.LogRecord) -> bool:

@@ -16,7 +16,7 @@ from lightning_sdr._checks import check_choice, check_integer, check_number
 from lightning_sdr.data.card import CARD_KEY, DataCard, check_known
 from lightning_sdr.data.decode import Framing
 from lightning_sdr.data.examples import Batch, Examples, Images
-from lightning_sdr.data.limits import MAX_IMAGE_SIZE
+from lightning_sdr.data.limits import MAX_BATCH_SIZE, MAX_IMAGE_SIZE
 from lightning_sdr.data.loaders import EvaluationLoader, ResumableDataModule, TrainingLoader
 from lightning_sdr.data.normalization import NORMALIZATIONS, Normalization, Normalizer
 from lightning_sdr.data.notices import few, notify
@@ -67,7 +67,7 @@ class ImageDataModule(ResumableDataModule, ABC, Generic[Images]):
         check_choice("augment", augment, (False, True, "crop"))
         check_choice("normalization", normalization, NORMALIZATIONS)
         self.root = Path(root).expanduser()
-        self.batch_size = check_integer("batch_size", batch_size, 1)
+        self.batch_size = check_integer("batch_size", batch_size, 1, MAX_BATCH_SIZE)
         self.val_fraction = check_number("val_fraction", val_fraction, 0, 1)
         self.augment = augment
         self.normalization = normalization

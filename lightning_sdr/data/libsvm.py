@@ -12,6 +12,7 @@ from typing_extensions import override
 
 from lightning_sdr._checks import check_choice, check_integer, check_number
 from lightning_sdr.data.libsvm_files import SparseExamples, download_bz2, read_libsvm
+from lightning_sdr.data.limits import MAX_BATCH_SIZE
 from lightning_sdr.data.loaders import EvaluationLoader, ResumableDataModule, TrainingLoader
 from lightning_sdr.data.splits import split_indices
 
@@ -65,7 +66,7 @@ class LibSVMDataModule(ResumableDataModule):
         else:
             raise ValueError(f"Give a train_file, or a dataset out of {', '.join(_FILES)}.")
         self.dataset = dataset
-        self.batch_size = check_integer("batch_size", batch_size, 1)
+        self.batch_size = check_integer("batch_size", batch_size, 1, MAX_BATCH_SIZE)
         self.val_fraction = check_number("val_fraction", val_fraction, 0, 1)
         self.test_fraction = check_number("test_fraction", test_fraction, 0, 1, open_low=True)
         self.split_seed = check_integer("split_seed", split_seed, 0)

@@ -54,7 +54,7 @@ def writing_to(path: Path) -> Iterator[None]:
         fault = disk_fault(error)
         if fault is None or isinstance(fault, WriteError):
             raise
-        raise WriteError(fault.errno, fault.strerror, str(path)) from None
+        raise WriteError(fault.errno, fault.strerror, fault.filename or str(path)) from None
 
 
 def _packages(error: BaseException) -> list[str]:

@@ -42,6 +42,8 @@ def one_sentence(report: str, parser: ArgumentParser) -> str:
         return f"{key} must be a class path such as package.module.Class, got {bare[1]!r}."
     if base := re.search(r"does not correspond to a subclass of (\w+)", innermost):
         return f"{key} must name a subclass of {base[1]}."
+    if (base := re.search(r"Not a valid subclass of (\w+)", innermost)) and "init_args" in report:
+        return f"{key} needs a class_path that names a subclass of {base[1]}."
     expected = re.findall(r"Expected an? (?!path)(.+?)\.? ?$", innermost, re.MULTILINE)
     if value and set(expected) - {"<class 'NoneType'>"}:
         allowed = ", or ".join(dict.fromkeys(map(_type_in_words, expected)))

@@ -38,6 +38,12 @@ BAD_INPUT = [
     (f"{Q} --model.hidden_sizes [60000,60000]", "lower hidden_sizes or image_size"),
     (f"{Q} --model.hidden_sizes [100000]", "each of hidden_sizes must be an integer from"),
     (f"{Q} --model.hidden_sizes {'[' * 999}", "--model.hidden_sizes has nesting beyond"),
+    (f"{Q} --data.batch_size {10**30}", "batch_size must be an integer from 1 to"),
+    (
+        f"{Q} --config '{{weight_noise: {{rule: {{init_args: {{bits: 3}}}}}}}}'",
+        "needs a class_path",
+    ),
+    ("predict", "predict needs a run"),
     (f"{Q} --trainer.devices 100000", "trainer.devices must be"),
     ("fit --config parity --model.hidden_units 1000000000", "hidden_units must be"),
     (f"{Q} --config image-folder", "add --data.root"),

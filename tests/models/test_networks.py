@@ -51,7 +51,7 @@ def test_every_size_channel_count_and_layout(model_class, own, dropouts, smalles
         assert all(parameter.grad is not None for parameter in model.parameters())
         assert model.eval()(images[:0]).shape == (0, 7)
     assert [layer.p for layer in layers_of(model, nn.Dropout)] == [0.0] * dropouts
-    with pytest.raises(ValueError, match=f"image_size must be an integer of at least {smallest}"):
+    with pytest.raises(ValueError, match=f"image_size must be an integer from {smallest} to"):
         model_class(image_size=smallest - 1, **own)
 
 
