@@ -16,8 +16,8 @@ def test_the_example_gives_each_method_a_verdict_and_a_report():
 
 
 @pytest.mark.slow
-# BERT's attention reads its dropout's rate and never calls it, which that arm rightly says.
-@pytest.mark.filterwarnings("ignore:Evolutional dropout never ran")
+# The arms rightly say that BERT's attention only reads its dropout's rate, and its pooler is idle.
+@pytest.mark.filterwarnings("ignore:Evolutional dropout never ran", "ignore:.*pooler.*no gradient")
 def test_a_users_encoder_goes_from_one_call_to_advice_and_their_folders_stay_as_they_were():
     from transformers import BertConfig, BertModel, BertTokenizer
 

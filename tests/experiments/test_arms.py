@@ -81,7 +81,8 @@ def test_bits_add_an_arm_that_trains_for_them_unless_the_arms_are_named():
 
 def test_the_advised_command_gives_the_arms_own_config():
     config = ["quickstart", {"model.hidden_sizes": [8]}, "--sdr.beta=0.2"]
-    for arm in make_plan({"config": config, "arms": ["sdr+dropout"]}).arms:
+    arms = ["sdr+dropout", "rounding", "analog"]
+    for arm in make_plan({"config": config, "arms": arms, "bits": [3]}).arms:
         (candidate,) = arm.candidates
         program, command, *arguments = shlex.split(candidate.usage)
         assert (program, command) == ("lightning-sdr", "fit")

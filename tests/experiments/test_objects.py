@@ -48,7 +48,9 @@ def test_each_run_gets_a_fresh_copy_of_its_callbacks(with_objects):
 
 def test_the_advised_lines_make_the_arms_callback_again(with_objects):
     noise = WeightNoiseCallback(RelativeNoise(0.25), exclude="*.bias")
-    done = with_objects(arms={"own": [noise], "named": ["sdr", {"sdr.beta": 0.2}]})
+    done = with_objects(
+        arms={"own": [noise], "named": ["sdr", {"sdr.beta": 0.2}], "analog": "analog"}
+    )
     pasted = {}
     for arm in done.results["arms"]:
         exec(arm["usage"], made := {})

@@ -119,3 +119,8 @@ def test_an_edited_file_is_named_with_its_field(old, new, field):
     Path("edited.json").write_text(FIXTURE.read_text().replace(old, new, 1))
     with pytest.raises(ValueError, match=f"edited.json is damaged.*{field}"):
         RESULTS.read(Path("edited.json"))
+
+
+def test_the_second_format_is_read_whole():
+    path = FIXTURE.with_name("results-v2.json")
+    assert RESULTS.contents(RESULTS.read(path)) == json.loads(path.read_text(encoding="utf-8"))

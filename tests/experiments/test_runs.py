@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from lightning_sdr.experiments.records import RUN
+from lightning_sdr.experiments.records import RUN, Probe
 from tests.experiments import own_code
 from tests.experiments.conftest import NOISY_ARMS, learned
 
@@ -107,6 +107,11 @@ def test_keeping_no_weights_leaves_those_that_were_kept_before(regress):
     weights = run_folder(regress()) / "weights.pt"
     regress(weight_noise=[0.1], keep_weights=False)
     assert torch.load(weights, weights_only=True)["last"]
+
+
+def test_a_run_stored_in_the_second_format_is_still_read():
+    finished = RUN.read(FIXTURES / "run-v2.json")
+    assert finished.metrics(Probe("test", bits=3, group_size=8)).keys() == {"loss", "accuracy"}
 
 
 def test_a_run_stored_in_the_first_format_is_still_read():

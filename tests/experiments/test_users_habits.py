@@ -1,10 +1,14 @@
 """Ways of writing a module or its data that a plain fit allows, and so `compare` must."""
 
+from pathlib import Path
+
 import pytest
 from lightning.pytorch.callbacks import Callback, WeightAveraging
 from torch import nn
 
+from lightning_sdr.experiments import compare
 from lightning_sdr.experiments.run.perturbations import round_to_bits
+from tests.data.stand_ins import write_image_folder
 from tests.experiments import own_code
 from tests.experiments.own_code import Walker
 
@@ -76,6 +80,13 @@ def test_early_stopping_tests_the_averaged_weights_that_validated_best(with_obje
     with_objects(model=Walker, data=None, metric="error", trainer=trainer, early_stopping=True)
     # The mean of 1 to 6, then that of 1 to 3.
     assert [weight for _, weight in events("tested")] == [3.5, 2]
+
+
+def test_a_folder_of_images_with_no_test_split_is_judged_on_validation_data(no_page):
+    write_image_folder(Path("photos"), counts={"train": 30})
+    small = {"data.root": "photos", "data.image_size": 8, "trainer.max_epochs": 1}
+    done = compare(["quickstart", "image-folder", small], arms={"none": []}, seeds=1, quiet=True)
+    assert "no test data" in done.advice
 
 
 def test_rounding_a_model_without_a_matrix_is_refused():

@@ -101,4 +101,6 @@ def usage(run: RunSpec, stack: list[Change], changes: Json, resolver: Resolver) 
         if names := [name for name in dir(lightning_sdr) if name in called]:
             lines.insert(0, f"from lightning_sdr import {', '.join(sorted(names))}")
         lines.append(f"callbacks = [{callbacks}]  # Add these to your Trainer's.")
+        if "Rounding" in called:
+            lines.append("# After the fit, that callback's to_torchao() gives the low-bit model.")
     return "\n".join(lines)

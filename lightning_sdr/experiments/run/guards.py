@@ -21,7 +21,7 @@ _LARGEST_WEIGHT = 1e19  # The product of two larger ones overflows float32.
 
 def has_test(built: Built) -> bool:
     loads = any(is_overridden("test_dataloader", source) for source in (built.model, built.data))
-    wanted = built.trainer.limit_test_batches != 0
+    wanted = built.trainer.limit_test_batches != 0 and getattr(built.data, "has_test_set", True)
     return loads and wanted and is_overridden("test_step", built.model)
 
 
