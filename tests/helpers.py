@@ -1,8 +1,12 @@
 """What tests of every package share."""
 
 import socket
+from pathlib import Path
 
+import torch
 from lightning.pytorch import Trainer
+
+FIXTURES = Path(__file__).parent / "fixtures"
 
 
 def quiet_trainer(*callbacks, trainer_class=Trainer, **options):
@@ -23,3 +27,11 @@ def free_port():
     with socket.socket() as listener:
         listener.bind(("127.0.0.1", 0))
         return listener.getsockname()[1]
+
+
+def snapshot(tensors):
+    return {name: tensor.detach().clone() for name, tensor in dict(tensors).items()}
+
+
+def assert_same(actual, expected):
+    torch.testing.assert_close(dict(actual), dict(expected), rtol=0, atol=0)

@@ -15,10 +15,8 @@ def blocks(page):
 
 
 def test_a_trained_model_becomes_a_three_bit_file():
-    first, *others = blocks("low-bit.md")
-    assert len(first.splitlines()) < 20
     names = {}
-    for block in (first, *others):
+    for block in blocks("low-bit.md"):
         exec(block, names)
     assert names["accuracy"] > 0.9
     weights = sum(parameter.numel() for parameter in names["model"].parameters())

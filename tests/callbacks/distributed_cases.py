@@ -21,8 +21,8 @@ from lightning_sdr import (
     WeightNoiseCallback,
 )
 from tests.callbacks.sdr_support import Probe, fit, loss_of, on, standstill
+from tests.helpers import assert_same, snapshot
 from tests.rules import RULES
-from tests.sdr.test_weight_noise import assert_same, snapshot
 
 NODES = int(os.environ.get("GROUP_WORLD_SIZE", "1"))
 OPTIONS = {"devices": 2 // NODES, "num_nodes": NODES, "use_distributed_sampler": False}

@@ -2,13 +2,15 @@
 
 import copy
 
+import pytest
 import torch
 from lightning.pytorch import Callback, LightningModule
+from lightning.pytorch import callbacks as lightning_callbacks
+from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
-from tests.helpers import quiet_trainer
-from tests.sdr.test_weight_noise import assert_same, snapshot
+from tests.helpers import assert_same, quiet_trainer, snapshot
 
 BATCHES = 6
 _EXAMPLES = torch.randn(BATCHES, 4, 6, generator=torch.Generator().manual_seed(1))
@@ -111,3 +113,67 @@ def by_hand(module, due, *, accumulate=1, clip=None, context=torch.enable_grad, 
             nn.utils.clip_grad_norm_(means.parameters(), clip)
         optimizer.step()
     return named, sigmas, torch.cat(epsilons)
+
+
+def fp16(scale):
+    return [MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=scale))]
+
+
+class Manual(Probe):
+    def __init__(self, raw, closure):
+        super().__init__()
+        self.automatic_optimization = False
+        self.raw, self.closure = raw, closure
+
+    def training_step(self, batch, batch_idx):
+        optimizer = self.optimizers(use_pl_optimizer=not self.raw)
+
+        def closure():
+            optimizer.zero_grad()
+            self.manual_backward(Probe.training_step(self, batch, batch_idx))
+
+        if self.closure == "keyword":
+            optimizer.step(closure=closure)
+        elif self.closure == "positional":
+            optimizer.step(closure)
+        else:
+            closure()
+            optimizer.step()
+
+
+class Witness(Callback):
+    """Checks for μ in every hook outside a step."""
+
+    def look(self, trainer, module, *_, **__):
+        module.assert_unmoved()
+
+    on_train_batch_end = on_train_epoch_start = on_train_epoch_end = on_train_end = look
+    on_validation_start = on_validation_batch_start = on_exception = on_predict_start = look
+    on_before_optimizer_step = on_after_backward = look
+
+
+def weights_in(path):
+    return torch.load(path, weights_only=True)["state_dict"]
+
+
+class SkipsSteps(Probe):
+    def training_step(self, batch, batch_idx):
+        loss = super().training_step(batch, batch_idx)
+        return None if batch_idx % 2 else loss
+
+
+class EndsEpochsEarly(Probe):
+    def on_train_batch_start(self, batch, batch_idx):
+        return -1 if batch_idx == 2 else None
+
+
+def constant_averaging(**options):
+    """Average after every step and epoch."""
+    if not hasattr(lightning_callbacks, "WeightAveraging"):
+        pytest.skip("needs Lightning 2.6")
+
+    class Always(lightning_callbacks.WeightAveraging):
+        def should_update(self, step_idx=None, epoch_idx=None):
+            return True
+
+    return Always(**options)

@@ -17,8 +17,7 @@ from lightning_sdr import (
     refresh_batch_norm,
 )
 from tests.callbacks.sdr_support import on
-from tests.helpers import quiet_trainer
-from tests.sdr.test_weight_noise import assert_same, snapshot
+from tests.helpers import assert_same, quiet_trainer, snapshot
 
 BATCHES = torch.randn(8, 32, 4, generator=torch.Generator().manual_seed(0))
 

@@ -19,26 +19,23 @@ from lightning_sdr import (
 )
 from tests.callbacks.sdr_support import (
     BATCHES,
+    EndsEpochsEarly,
+    Manual,
     Probe,
+    SkipsSteps,
     Stream,
+    Witness,
+    constant_averaging,
     fit,
+    fp16,
     loss_of,
     on,
     sgd,
     standstill,
-)
-from tests.callbacks.test_sdr_manual import Manual
-from tests.callbacks.test_sdr_restoring import (
-    EndsEpochsEarly,
-    OddEpochAverage,
-    SkipsSteps,
-    Witness,
     weights_in,
 )
-from tests.callbacks.test_sdr_rule import fp16
-from tests.helpers import quiet_trainer
+from tests.helpers import FIXTURES, assert_same, quiet_trainer, snapshot
 from tests.rules import RULES, Tracking, every_rule
-from tests.sdr.test_weight_noise import FIXTURES, assert_same, snapshot
 
 gentle = partial(torch.optim.SGD, lr=0.01, momentum=0.9)
 
@@ -49,7 +46,7 @@ gentle = partial(torch.optim.SGD, lr=0.01, momentum=0.9)
 def test_nothing_outside_a_step_sees_a_draw(rule, module_class):
     module, saver = module_class(standstill), ModelCheckpoint(".", "end")
     callback = WeightNoiseCallback(rule, evaluate_rounded=False)
-    callbacks = [Witness(), OddEpochAverage(), callback, saver]
+    callbacks = [Witness(), constant_averaging(), callback, saver]
     trainer = fit(module, *callbacks, validate=True, accumulate_grad_batches=2)
     assert all(module.drew_noise())
     module.assert_unmoved()

@@ -10,7 +10,7 @@ from torch import nn
 
 from lightning_sdr import AbsoluteNoise, StochasticDeltaRule, WeightNoiseCallback
 from tests.callbacks.sdr_support import Probe, fit, loss_of, on, standstill
-from tests.sdr.test_weight_noise import assert_same, snapshot
+from tests.helpers import assert_same, snapshot
 
 plain_sgd = partial(torch.optim.SGD, lr=0.1, weight_decay=0.1)
 

@@ -6,9 +6,8 @@ from lightning.pytorch.callbacks import EMAWeightAveraging, ModelCheckpoint
 
 from lightning_sdr import AnalogNoise, Rounding, WeightNoiseCallback, round_as_trained
 from tests.callbacks.sdr_support import Probe, fit, loader, on, standstill
-from tests.helpers import quiet_trainer
-from tests.sdr.test_rounding import by_torchao
-from tests.sdr.test_weight_noise import assert_same, snapshot
+from tests.helpers import assert_same, quiet_trainer, snapshot
+from tests.sdr.support import by_torchao
 
 
 class Watched(Probe):

@@ -13,8 +13,7 @@ from torch import nn
 from lightning_sdr import EvolutionalDropoutCallback, StochasticDeltaRule
 from tests.callbacks.distributed_cases import CASES
 from tests.callbacks.sdr_support import Probe, fit, on, standstill
-from tests.helpers import free_port
-from tests.sdr.test_weight_noise import assert_same
+from tests.helpers import assert_same, free_port
 
 ROOT = Path(__file__).parents[2]
 

@@ -16,8 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 from lightning_sdr import StochasticDeltaRule
 from tests.callbacks.sdr_support import Probe, by_hand, fit, loader, loss_of, on, sgd, standstill
-from tests.helpers import quiet_trainer
-from tests.sdr.test_weight_noise import assert_same
+from tests.helpers import assert_same, quiet_trainer
 
 
 def trained(module, **options):

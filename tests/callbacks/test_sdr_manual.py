@@ -8,32 +8,8 @@ from lightning.pytorch import LightningModule
 from torch import nn
 
 from lightning_sdr import StochasticDeltaRule
-from tests.callbacks.sdr_support import Probe, by_hand, fit, on
-from tests.callbacks.test_sdr_rule import fp16
-from tests.helpers import quiet_trainer
-from tests.sdr.test_weight_noise import assert_same, snapshot
-
-
-class Manual(Probe):
-    def __init__(self, raw, closure):
-        super().__init__()
-        self.automatic_optimization = False
-        self.raw, self.closure = raw, closure
-
-    def training_step(self, batch, batch_idx):
-        optimizer = self.optimizers(use_pl_optimizer=not self.raw)
-
-        def closure():
-            optimizer.zero_grad()
-            self.manual_backward(Probe.training_step(self, batch, batch_idx))
-
-        if self.closure == "keyword":
-            optimizer.step(closure=closure)
-        elif self.closure == "positional":
-            optimizer.step(closure)
-        else:
-            closure()
-            optimizer.step()
+from tests.callbacks.sdr_support import Manual, by_hand, fit, fp16, on
+from tests.helpers import assert_same, quiet_trainer, snapshot
 
 
 @pytest.mark.parametrize("raw", [False, True])

@@ -8,8 +8,7 @@ from lightning.pytorch import LightningModule
 from torch import nn
 
 from lightning_sdr import StochasticDeltaRule
-from tests.helpers import quiet_trainer
-from tests.sdr.test_weight_noise import snapshot
+from tests.helpers import quiet_trainer, snapshot
 
 
 def images(_):

@@ -5,44 +5,27 @@ import signal
 
 import pytest
 import torch
-from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import (
     ModelCheckpoint,
     OnExceptionCheckpoint,
     StochasticWeightAveraging,
-    WeightAveraging,
 )
 from torch import nn
 
 from lightning_sdr import StochasticDeltaRule
-from tests.callbacks.sdr_support import Probe, fit, loader, on, standstill
-from tests.sdr.test_weight_noise import assert_same, snapshot
-
-
-class Witness(Callback):
-    """Checks for μ in every hook outside a step."""
-
-    def look(self, trainer, module, *_, **__):
-        module.assert_unmoved()
-
-    on_train_batch_end = on_train_epoch_start = on_train_epoch_end = on_train_end = look
-    on_validation_start = on_validation_batch_start = on_exception = on_predict_start = look
-    on_before_optimizer_step = on_after_backward = look
-
-
-def weights_in(path):
-    return torch.load(path, weights_only=True)["state_dict"]
-
-
-class SkipsSteps(Probe):
-    def training_step(self, batch, batch_idx):
-        loss = super().training_step(batch, batch_idx)
-        return None if batch_idx % 2 else loss
-
-
-class EndsEpochsEarly(Probe):
-    def on_train_batch_start(self, batch, batch_idx):
-        return -1 if batch_idx == 2 else None
+from tests.callbacks.sdr_support import (
+    EndsEpochsEarly,
+    Probe,
+    SkipsSteps,
+    Witness,
+    constant_averaging,
+    fit,
+    loader,
+    on,
+    standstill,
+    weights_in,
+)
+from tests.helpers import assert_same, snapshot
 
 
 @pytest.mark.filterwarnings("ignore:.*returned `None`")
@@ -94,15 +77,10 @@ def test_a_signal_handler_that_saves_inside_a_step_gets_the_means(weights_only):
     module.assert_unmoved(weights_in("signal.ckpt"))
 
 
-class OddEpochAverage(WeightAveraging):
-    def should_update(self, step_idx=None, epoch_idx=None):
-        return True
-
-
 @pytest.mark.parametrize("module_class", [Probe, EndsEpochsEarly])
 def test_an_average_listed_first_holds_no_noise(module_class):
     module = module_class(standstill)
-    fit(module, OddEpochAverage(), StochasticDeltaRule())
+    fit(module, constant_averaging(), StochasticDeltaRule())
     module.assert_unmoved()
 
 

@@ -11,11 +11,8 @@ from lightning.pytorch.tuner import Tuner
 from torch import nn
 
 from lightning_sdr import EvolutionalDropoutCallback, StochasticDeltaRule
-from tests.callbacks.sdr_support import BATCHES, Probe, fit, loader, on
-from tests.callbacks.test_sdr_manual import Manual
-from tests.callbacks.test_sdr_rule import fp16
-from tests.helpers import quiet_trainer
-from tests.sdr.test_weight_noise import FIXTURES, assert_same, snapshot
+from tests.callbacks.sdr_support import BATCHES, Manual, Probe, fit, fp16, loader, on
+from tests.helpers import FIXTURES, assert_same, quiet_trainer, snapshot
 
 
 class Stop(Exception):

@@ -5,14 +5,12 @@ from functools import partial
 import pytest
 import torch
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
-from lightning.pytorch.plugins import MixedPrecision
 from scipy import stats
 from torch.utils.data import DataLoader
 
 from lightning_sdr import StochasticDeltaRule
-from tests.callbacks.sdr_support import Probe, Stream, by_hand, fit, on, sgd, standstill
-from tests.helpers import quiet_trainer
-from tests.sdr.test_weight_noise import assert_same, snapshot
+from tests.callbacks.sdr_support import Probe, Stream, by_hand, fit, fp16, on, sgd, standstill
+from tests.helpers import assert_same, quiet_trainer, snapshot
 
 
 def every_step(steps, done):
@@ -66,10 +64,6 @@ def test_precisions(precision):
     fit(module, callback, precision=precision)
     mixed = partial(torch.autocast, "cpu", torch.bfloat16, enabled=precision == "bf16-mixed")
     check(module, callback, every_step, context=mixed)
-
-
-def fp16(scale):
-    return [MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=scale))]
 
 
 @pytest.mark.parametrize("fused", [False, True])

@@ -5,10 +5,13 @@ import struct
 from urllib.error import URLError
 
 import numpy as np
+import pytest
 import scipy.io
 import torch
 from PIL import Image
 from torchvision import datasets
+
+from lightning_sdr.data import ImageFolderDataModule, ImageNetDataModule
 
 
 def _random_split(count, shape, classes):
@@ -94,3 +97,14 @@ def work_offline(monkeypatch):
 def whole(batches):
     """Return all the images and all the labels of one pass."""
     return tuple(map(torch.cat, zip(*batches, strict=True)))
+
+
+BOTH = pytest.mark.parametrize("data_class", [ImageFolderDataModule, ImageNetDataModule])
+
+
+def opened(root, data_class=ImageFolderDataModule, **options):
+    if data_class is ImageNetDataModule:
+        options.setdefault("num_workers", 0)
+    data = data_class(root=str(root), **{"image_size": 8, "normalization": "unit"} | options)
+    data.setup("fit")
+    return data

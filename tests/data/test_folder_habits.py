@@ -10,8 +10,7 @@ import torch
 from PIL import Image
 
 from lightning_sdr.data.decode import open_image
-from tests.data.stand_ins import whole, write_image_folder
-from tests.data.test_image_folders import BOTH, opened
+from tests.data.stand_ins import BOTH, opened, whole, write_image_folder
 
 
 def sizes(data):

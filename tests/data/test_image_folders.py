@@ -7,18 +7,8 @@ import torch
 from PIL import Image
 from torchvision import datasets, models, transforms
 
-from lightning_sdr.data import ImageFolderDataModule, ImageNetDataModule, image_folder
-from tests.data.stand_ins import whole, write_image_folder
-
-BOTH = pytest.mark.parametrize("data_class", [ImageFolderDataModule, ImageNetDataModule])
-
-
-def opened(root, data_class=ImageFolderDataModule, **options):
-    if data_class is ImageNetDataModule:
-        options.setdefault("num_workers", 0)
-    data = data_class(root=str(root), **{"image_size": 8, "normalization": "unit"} | options)
-    data.setup("fit")
-    return data
+from lightning_sdr.data import ImageNetDataModule, image_folder
+from tests.data.stand_ins import BOTH, opened, whole, write_image_folder
 
 
 def test_a_clean_folder_reads_as_torchvision_reads_it(tmp_path):

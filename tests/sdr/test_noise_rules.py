@@ -8,8 +8,9 @@ import torch
 from torch import nn
 
 from lightning_sdr import AbsoluteNoise, AnalogNoise, DeltaRule, RelativeNoise, WeightNoise
+from tests.helpers import assert_same
 from tests.rules import every_rule
-from tests.sdr.test_weight_noise import assert_same, backward, draw, network
+from tests.sdr.support import backward, draw, network
 
 
 def rms(values):

@@ -6,20 +6,11 @@ import random
 import pytest
 import torch
 from torch import nn
-from torchao.quantization import IntxWeightOnlyConfig, PerAxis, PerGroup, quantize_
 from transformers.pytorch_utils import Conv1D
 
 from lightning_sdr import RelativeNoise, Rounding, WeightNoise, round_weights, to_torchao
-from tests.sdr.test_weight_noise import assert_same, backward, draw, network, snapshot
-
-
-def by_torchao(weight, bits, group_size=None):
-    holder = nn.Module()
-    holder.weight = nn.Parameter(weight.detach().contiguous())
-    granularity = PerGroup(group_size) if group_size else PerAxis(0)
-    config = IntxWeightOnlyConfig(getattr(torch, f"int{bits}"), granularity)
-    quantize_(nn.Sequential(holder), config, filter_fn=lambda module, _: module is holder)
-    return holder.weight.dequantize().detach()
+from tests.helpers import assert_same, snapshot
+from tests.sdr.support import backward, by_torchao, draw, network
 
 
 def rounded(layer, *arguments, **options):

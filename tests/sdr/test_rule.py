@@ -6,6 +6,7 @@ from scipy import stats
 from torch import distributions, nn
 
 from lightning_sdr import StochasticDeltaRule, WeightNoise
+from tests.sdr.support import LAWS, epsilons
 
 
 @pytest.mark.parametrize(
@@ -41,23 +42,6 @@ def test_reference_spans_its_range_with_a_normal_shape():
     assert sigma["weight"].max().item() == pytest.approx(math.sqrt(2 / 2000) / 2)
     assert stats.normaltest(sigma["weight"].flatten().double()).pvalue > 0.001
     assert sigma["bias"].item() == pytest.approx(math.sqrt(2) / 4)
-
-
-def epsilons(distribution, count=140_000, **options):
-    model = nn.ParameterList([torch.zeros(count)])
-    with WeightNoise(model, distribution=distribution, sigma_init=1.0, **options).sampled():
-        return model[0].detach().clone()
-
-
-LAWS = [
-    ("gaussian", stats.norm()),
-    ("uniform", stats.uniform()),
-    ("gamma", stats.gamma(2)),
-    ("beta", stats.beta(2, 5)),
-    ("lognormal", stats.lognorm(0.5)),
-    (distributions.Laplace(3.0, 2.0), stats.laplace()),
-    (distributions.StudentT(torch.tensor([5.0])), stats.t(5)),
-]
 
 
 @pytest.mark.parametrize(("distribution", "law"), LAWS)

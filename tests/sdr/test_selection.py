@@ -5,7 +5,8 @@ from torch.nn.utils import prune
 from torch.optim.swa_utils import AveragedModel
 
 from lightning_sdr import WeightNoise
-from tests.sdr.test_weight_noise import assert_same, backward, draw, network, snapshot
+from tests.helpers import assert_same, snapshot
+from tests.sdr.support import backward, draw, network
 
 
 def noisy_names(model, noise):

@@ -9,9 +9,9 @@ from torch import nn
 from lightning_sdr import AbsoluteNoise, WeightNoise
 from lightning_sdr.sdr import chunks, streams
 from lightning_sdr.sdr.distributions import quantiles
+from tests.helpers import assert_same
 from tests.rules import RULES
-from tests.sdr.test_rule import LAWS, epsilons
-from tests.sdr.test_weight_noise import assert_same, draw
+from tests.sdr.support import LAWS, draw, epsilons
 
 
 @pytest.mark.parametrize(("name", "law"), LAWS[:5])

@@ -8,8 +8,9 @@ from torch import nn
 from torch.utils._pytree import tree_map_only
 
 from lightning_sdr import AbsoluteNoise, RelativeNoise, WeightNoise
+from tests.helpers import assert_same, snapshot
 from tests.rules import every_rule
-from tests.sdr.test_weight_noise import assert_same, draw, network, snapshot
+from tests.sdr.support import draw, network
 
 
 def test_every_submodules_state_dict_has_the_means():

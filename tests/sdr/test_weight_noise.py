@@ -1,7 +1,6 @@
 import copy
 import pickle
 import random
-from pathlib import Path
 
 import pytest
 import torch
@@ -9,31 +8,8 @@ from torch import nn
 from torch.nn.utils import prune
 
 from lightning_sdr import WeightNoise
-
-FIXTURES = Path(__file__).parents[1] / "fixtures"
-
-
-def network():
-    return nn.Sequential(nn.Linear(5, 7), nn.Tanh(), nn.Linear(7, 3))
-
-
-def snapshot(tensors):
-    return {name: tensor.detach().clone() for name, tensor in dict(tensors).items()}
-
-
-def assert_same(actual, expected):
-    torch.testing.assert_close(dict(actual), dict(expected), rtol=0, atol=0)
-
-
-def backward(model, noise):
-    model.zero_grad()
-    with noise.sampled():
-        model(torch.randn(4, 5)).square().sum().backward()
-
-
-def draw(model, noise):
-    with noise.sampled():
-        return snapshot(model.named_parameters())
+from tests.helpers import FIXTURES, assert_same, snapshot
+from tests.sdr.support import backward, draw, network
 
 
 @pytest.mark.parametrize("seed", range(8))
