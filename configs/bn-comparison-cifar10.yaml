@@ -8,6 +8,7 @@ model:
     learning_rate: 0.001
     momentum: 0.9
     weight_decay: 0.004
+    classifier_decay_factor: 250 # As in Caffe's cifar10_full.
 data:
   class_path: lightning_sdr.data.CIFAR10DataModule
   init_args:

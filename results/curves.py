@@ -10,8 +10,9 @@ class TestErrorCurve(Callback):
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.sanity_checking:
             return
-        wrong = [
-            pl_module(images.to(pl_module.device)).argmax(1).cpu() != labels
-            for images, labels in trainer.datamodule.test_dataloader()
-        ]
+        with trainer.precision_plugin.forward_context():
+            wrong = [
+                pl_module(images.to(pl_module.device)).argmax(1).cpu() != labels
+                for images, labels in trainer.datamodule.test_dataloader()
+            ]
         pl_module.log("test_error", torch.cat(wrong).float().mean())

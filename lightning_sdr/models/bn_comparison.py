@@ -4,9 +4,12 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from typing import Literal
 
+import torch
 from torch import nn
+from torch.optim import Optimizer
+from typing_extensions import override
 
-from lightning_sdr._checks import check_choice
+from lightning_sdr._checks import check_choice, check_number
 from lightning_sdr.models.arguments import check_network_arguments, check_weight_count
 from lightning_sdr.models.classifier import ImageClassifier
 from lightning_sdr.models.layers import with_gaussian_weights
@@ -53,7 +56,10 @@ def bn_comparison_net(
 
 
 class LitBNComparisonNet(ImageClassifier):
-    """Caffe's three-convolution CIFAR-10 network; it expects `normalization="mean_image"`."""
+    """Caffe's three-convolution CIFAR-10 network; it expects `normalization="mean_image"`.
+
+    `classifier_decay_factor` multiplies the weight decay of the last layer's weights.
+    """
 
     _nesterov = False
 
@@ -70,6 +76,7 @@ class LitBNComparisonNet(ImageClassifier):
         learning_rate_drops: Sequence[float] = (6 / 7,),
         momentum: float = 0.9,
         weight_decay: float = 0.004,
+        classifier_decay_factor: float = 1.0,
         channels_last: bool = False,
         compile_network: bool = False,
     ) -> None:
@@ -88,4 +95,15 @@ class LitBNComparisonNet(ImageClassifier):
             channels_last=channels_last,
             compile_network=compile_network,
         )
+        self.classifier_decay_factor = check_number(
+            "classifier_decay_factor", classifier_decay_factor, 0
+        )
         self.save_hyperparameters()
+
+    @override
+    @torch.no_grad()
+    def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
+        # Not a second parameter group, which the optimiser state of a saved run might lack.
+        weight = self.network.get_parameter("classifier.weight")
+        if self.classifier_decay_factor != 1 and weight.grad is not None:
+            weight.grad.add_(weight, alpha=(self.classifier_decay_factor - 1) * self.weight_decay)

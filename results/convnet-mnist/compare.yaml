@@ -7,9 +7,10 @@ compare:
     - data.root: data/mnist
       data.val_fraction: 0.08
       model.channels_last: true
+      trainer.precision: bf16-mixed
       trainer.max_epochs: -1
       trainer.max_steps: 8000
-      trainer.val_check_interval: 400
+      trainer.val_check_interval: 500
       trainer.check_val_every_n_epoch: null
       trainer.callbacks: [{class_path: results.curves.TestErrorCurve}]
   seeds: 3

@@ -55,6 +55,20 @@ def test_training_equals_a_hand_written_loop(model_class, nesterov, rates):
     torch.testing.assert_close(trainer.callback_metrics["train/loss"], sum(losses[4:]) / 4)
 
 
+def test_the_classifier_can_decay_faster_than_the_rest():
+    model = LitBNComparisonNet(classifier_decay_factor=250, learning_rate_drops=[], **DIGITS)
+    network, batches = copy.deepcopy(model.network), loader()
+    rest = dict(network.named_parameters())
+    last = {"params": [rest.pop("classifier.weight")], "weight_decay": 1.0}
+    optimizer = torch.optim.SGD([last, {"params": rest.values()}], 0.001, 0.9, weight_decay=0.004)
+    for images, labels in [*batches] * 2:
+        optimizer.zero_grad()
+        functional.cross_entropy(network(images), labels).backward()
+        optimizer.step()
+    quiet_trainer().fit(model, batches)
+    torch.testing.assert_close(model.network.state_dict(), network.state_dict(), rtol=0, atol=1e-7)
+
+
 @pytest.mark.parametrize(
     "length",
     [

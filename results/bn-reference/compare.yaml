@@ -1,0 +1,15 @@
+# The BatchNorm comparison's network with neither BatchNorm nor dropout, for Caffe's 70,000 steps.
+compare:
+  name: bn-reference
+  configs:
+    - bn-comparison-cifar10
+    - image-folder
+    - data.root: data/cifar10
+      data.val_fraction: 0.02
+      model.channels_last: true
+      trainer.precision: bf16-mixed
+      trainer.max_epochs: 143
+      trainer.check_val_every_n_epoch: 3
+      trainer.callbacks: [{class_path: results.curves.TestErrorCurve}]
+  arms: {none: []}
+  seeds: 1
