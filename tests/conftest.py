@@ -6,11 +6,21 @@ import torch
 # One thread keeps sums in one order, and parallel test workers out of each other's way.
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
+# Deterministic mode asks for it, and cuBLAS reads it only once.
+os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+
+
+DEVICE_MARKS = {
+    "cuda": (torch.cuda.is_available, "needs a CUDA device"),
+    "two_gpus": (lambda: torch.cuda.device_count() > 1, "needs two CUDA devices"),
+    "mps": (torch.backends.mps.is_available, "needs an MPS device"),
+}
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA device")
+    for mark, (is_present, reason) in DEVICE_MARKS.items():
+        if item.get_closest_marker(mark) and not is_present():
+            pytest.skip(reason)
 
 
 @pytest.fixture(autouse=True)

@@ -1,12 +1,18 @@
 """What tests of every package share."""
 
 import socket
+import warnings
+from contextlib import contextmanager
 from pathlib import Path
 
+import pytest
 import torch
 from lightning.pytorch import Trainer
+from torch.utils._python_dispatch import TorchDispatchMode
 
 FIXTURES = Path(__file__).parent / "fixtures"
+ACCELERATORS = [pytest.param(name, marks=getattr(pytest.mark, name)) for name in ("cuda", "mps")]
+on_accelerators = pytest.mark.parametrize("device", ACCELERATORS)
 
 
 def quiet_trainer(*callbacks, trainer_class=Trainer, **options):
@@ -35,3 +41,41 @@ def snapshot(tensors):
 
 def assert_same(actual, expected):
     torch.testing.assert_close(dict(actual), dict(expected), rtol=0, atol=0)
+
+
+class Operations(TorchDispatchMode):
+    """Lists what would launch a kernel, and what would make the host wait for a device.
+
+    Meta tensors take an accelerator's path through the code. Most waits raise on them.
+    """
+
+    _WAITING = (torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape)
+
+    def __init__(self):
+        super().__init__()
+        self.launched, self.waits, self.results = [], [], []
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        name = function.overloadpacket.__name__
+        tensors = [t for t in (*args, result) if torch.is_tensor(t)]
+        crosses = name in ("_to_copy", "copy_") and len({t.device for t in tensors}) > 1
+        reads = name != "index" and any(tag in function.tags for tag in self._WAITING)
+        if crosses or reads:
+            self.waits.append(name)
+        if not function.is_view and "empty" not in name:
+            self.launched.append(name)
+        if torch.is_tensor(result):
+            self.results.append(result)
+        return result
+
+
+@contextmanager
+def cuda_must_not_synchronise():
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Synchronization debug mode")
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
