@@ -83,7 +83,7 @@ class EvolutionalDropoutCallback(PortableCallback):
         own = {name: m for name, m in modules.items() if isinstance(m, EvolutionalDropout)}
         self._layers = own | self._injection.layers
         for layer in self._layers.values():
-            layer._record_when_compiled = True
+            layer._record_when_compiled, layer._borrowed = True, False
         self._checked_first_batch = False
         rank_zero_info(str(self._injection))
         if self._log_histograms and trainer.is_global_zero and not _histogram_writers(trainer):
@@ -101,13 +101,22 @@ class EvolutionalDropoutCallback(PortableCallback):
     ) -> None:
         place = (trainer.global_rank, trainer.current_epoch, batch_idx)
         seed = derive_seed(self._seed or 0, "evolutional dropout", *place)
-        self._seeded_batch.enter_context(seeded_global_generator(seed, pl_module.device))
+        self._seeded_batch.enter_context(
+            seeded_global_generator(seed, pl_module.device, rnn_dropout=batch_idx == 0)
+        )
+
+    @override
+    def on_before_backward(
+        self, trainer: Trainer, pl_module: LightningModule, loss: Tensor
+    ) -> None:
+        self._own_probabilities()
 
     @override
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         self._seeded_batch.close()
+        self._own_probabilities()
         if not self._checked_first_batch:
             self._checked_first_batch = True
             self._warn_of_idle_layers()
@@ -131,6 +140,10 @@ class EvolutionalDropoutCallback(PortableCallback):
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
     ) -> None:
         self._undo()
+
+    def _own_probabilities(self) -> None:
+        for layer in self._layers.values():
+            layer._own_probabilities()
 
     def _undo(self) -> None:
         self._seeded_batch.close()

@@ -21,14 +21,11 @@ def draw_augmentations(count: int, padding: int, flip: bool, seed: int) -> Tenso
 def crop_and_flip(images: Tensor, draws: Tensor, padding: int) -> Tensor:
     """Flip (N, C, H, W) images, pad them with black and crop them back to their size, as drawn."""
     count, channels, height, width = images.shape
-    padded = functional.pad(images, [padding] * 4)
-    both_ways = torch.cat([padded, padded.flip(3)]).contiguous()
-    image_stride, channel_stride, row_stride, _ = both_ways.stride()
-    top, left, flip = draws.unbind(1)
-    sources = flip * count + torch.arange(count, device=images.device)
-    # View the crop that starts at each byte; picking among those copies whole rows at a time.
-    starts = (2 * count - 1) * image_stride + 2 * padding * (row_stride + 1) + 1
-    crops = both_ways.as_strided(
-        (starts, channels, height, width), (1, channel_stride, row_stride, 1)
-    )
-    return crops.index_select(0, sources * image_stride + top * row_stride + left)
+    padded_width = width + 2 * padding
+    top, left, flip = draws[:, :, None].unbind(1)
+    rows = top + torch.arange(height, device=images.device)
+    columns = left + torch.arange(width, device=images.device)
+    columns = torch.where(flip.bool(), padded_width - 1 - columns, columns)
+    sources = (rows[:, :, None] * padded_width + columns[:, None]).view(count, 1, height * width)
+    padded = functional.pad(images, [padding] * 4).flatten(2)
+    return padded.gather(2, sources.expand(-1, channels, -1)).view(images.shape)

@@ -131,14 +131,16 @@ class ImageNetDataModule(FolderDataModule[tuple[str, ...]]):
         indices = [batch.tolist() for batch in batches]
         transform = self._transform(training=seed is not None)
         examples = self._splits[split]
+        # Only a copy from pinned memory may run on while the host frees or reuses its source.
+        pinned = device.type == "cuda"
         for batch in DataLoader(
             _Batches(examples, indices, transform, self.image_size, self.bit_depth, seed or 0),
             batch_size=None,
             num_workers=self.num_workers,
-            pin_memory=device.type == "cuda",
+            pin_memory=pinned,
             generator=torch.Generator(),  # Or it would draw from the global one.
         ):
             if isinstance(batch, ValueError):
                 raise batch
-            images, labels = (part.to(device, non_blocking=True) for part in batch)
+            images, labels = (part.to(device, non_blocking=pinned) for part in batch)
             yield normalize(images), labels

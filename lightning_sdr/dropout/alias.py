@@ -1,4 +1,4 @@
-"""Walker's alias method in integers, with no loop over units and no host synchronisation.
+"""Walker's alias method in integers, with no loop over units: a CPU's fastest way to draw.
 
 A draw is one random word. Its low bits choose a bucket, and its high bits choose between the
 bucket's own unit and one other, the alias. Integers make the law of the draws known exactly.

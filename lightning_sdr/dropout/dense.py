@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from lightning_sdr.dropout.alias import alias_table, look_up, random_words
+from lightning_sdr.dropout.intervals import TICKETS, interval_ends, random_tickets
 from lightning_sdr.dropout.probabilities import keep_probabilities
 from lightning_sdr.dropout.units import Axes, row_blocks
 
@@ -26,18 +27,29 @@ def _rounded_means(scale: Tensor) -> Tensor:
     return scale.reciprocal().round_()
 
 
+def _storage(dead: Tensor, scale: Tensor, k: int) -> tuple[Tensor, torch.dtype, bool]:
+    """Return what each unit's count starts from, the counts' dtype, and if they are centred."""
+    start = dead.int()
+    centred = _LARGEST_INT16 < k <= _MOST_DRAWS_FOR_INT16
+    if centred:
+        start -= _rounded_means(scale).int()
+    return start, torch.int16 if k <= _MOST_DRAWS_FOR_INT16 else torch.int32, centred
+
+
 def multinomial_mask(probabilities: Tensor, k: int, n_rows: int) -> Mask:
     """Draw mᵢ/(k·pᵢ) for each row, with m ~ Multinomial(k; p); 1 where pᵢ is 0."""
+    draw = _multinomial_by_alias if probabilities.is_cpu else _multinomial_by_search
+    return draw(probabilities, k, n_rows)
+
+
+def _multinomial_by_alias(probabilities: Tensor, k: int, n_rows: int) -> Mask:
     dead = probabilities.logical_not()
     # With no live unit, the draws fall anywhere and count for nothing.
     all_dead = dead.all()
     table = alias_table(probabilities, dead == all_dead)
     scale = (2**table.bits / k / table.tickets.to(probabilities.dtype)).masked_fill_(dead, 1)
-    start, step = dead.int(), (~all_dead).int()
-    centred = _LARGEST_INT16 < k <= _MOST_DRAWS_FOR_INT16
-    if centred:
-        start -= _rounded_means(scale).int()
-    dtype = torch.int16 if k <= _MOST_DRAWS_FOR_INT16 else torch.int32
+    start, dtype, centred = _storage(dead, scale, k)
+    step = (~all_dead).int()
     counts = start.new_empty((n_rows, len(start)), dtype=dtype)
     for block in row_blocks(counts):
         words = random_words(len(block) * k, table.entries.dtype, block.device)
@@ -46,12 +58,29 @@ def multinomial_mask(probabilities: Tensor, k: int, n_rows: int) -> Mask:
     return Mask(counts, scale, centred)
 
 
+def _multinomial_by_search(probabilities: Tensor, k: int, n_rows: int) -> Mask:
+    ends = interval_ends(probabilities)
+    # With no live unit, the draws fall on one more unit at the end, which is cut off.
+    tickets = ends.diff(prepend=ends.new_zeros(1), append=ends[-1:])
+    dead = tickets.logical_not()
+    scale = (TICKETS / k / tickets.to(probabilities.dtype)).masked_fill_(dead, 1)
+    start, dtype, centred = _storage(dead, scale, k)
+    drawn = torch.searchsorted(ends, random_tickets((n_rows, k), ends.device), right=True)
+    counts = start.repeat(n_rows, 1).scatter_add_(1, drawn, start.new_ones(()).expand_as(drawn))
+    return Mask(counts[:, :-1].to(dtype).contiguous(), scale[:-1], centred)
+
+
 def bernoulli_mask(probabilities: Tensor, k: int, n_rows: int) -> Mask:
     """Keep each unit independently, k of them on average, and divide by its chance."""
     n_units = len(probabilities)
+    keep = keep_probabilities(probabilities, k)
+    if not keep.is_cpu:
+        tickets = (keep * TICKETS).ceil_()
+        kept = random_tickets((n_rows, n_units), keep.device) < tickets.long()
+        return Mask(kept, TICKETS / tickets)
     dtype = torch.int16 if 16 * k >= n_units else torch.int32
     levels = 2 ** (8 * dtype.itemsize)
-    tickets = (keep_probabilities(probabilities, k) * levels).round_().clamp_(min=1)
+    tickets = (keep * levels).round_().clamp_(min=1)
     highest_kept = (tickets.long() - (levels // 2 + 1)).to(dtype)
     kept = tickets.new_empty((n_rows, n_units), dtype=torch.uint8)
     for block in row_blocks(kept):
@@ -62,10 +91,11 @@ def bernoulli_mask(probabilities: Tensor, k: int, n_rows: int) -> Mask:
 
 
 def _times_mask(x: Tensor, counts: Tensor, scale: Tensor, centred: bool) -> Tensor:
-    mask = counts.to(scale.dtype)
-    if centred:
-        mask += _rounded_means(scale)
-    mask *= scale
+    if x.is_cpu:  # There, arithmetic on two dtypes makes a second temporary.
+        mask = counts.to(scale.dtype)
+        (mask.add_(_rounded_means(scale)) if centred else mask).mul_(scale)
+    else:
+        mask = (counts + _rounded_means(scale) if centred else counts) * scale
     # Reusing the mask's memory would lose a layout such as channels-last.
     product = mask.mul_(x) if mask.shape == x.shape and x.is_contiguous() else x * mask
     return product.to(x.dtype)

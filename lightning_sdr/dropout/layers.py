@@ -17,7 +17,7 @@ from lightning_sdr.dropout.probabilities import (
     data_probabilities,
     keep_probabilities,
     optimal_probabilities,
-    sum_of_squares,
+    unit_norms,
 )
 from lightning_sdr.dropout.units import UNITS, split_axes
 
@@ -67,10 +67,13 @@ class SampledDropout(nn.Dropout):
         coo = sparse.as_coo(x)
         rows, columns = coo.indices()
         k = number_of_draws(self.p, self.k, x.shape[1])
-        chances = self._sparse_chances(coo, columns, k)
+        device = sparse.drawing_device(x)
+        chances = self._sparse_chances(coo, columns, k).to(device)
         if self.sampler == "bernoulli":
-            return sparse.apply_sparse_mask(x, coo, sparse.sparse_bernoulli_mask(chances))
-        return sparse.apply_sparse_mask(x, coo, sparse.sparse_multinomial_mask(rows, chances, k))
+            mask = sparse.sparse_bernoulli_mask(chances)
+        else:
+            mask = sparse.sparse_multinomial_mask(rows.to(device), chances, k)
+        return sparse.apply_sparse_mask(x, coo, mask)
 
     @override
     def extra_repr(self) -> str:
@@ -103,6 +106,8 @@ class EvolutionalDropout(SampledDropout):
         self.probabilities: Tensor | None = None
         # Compiled activation checkpointing forbids side effects, so they wait to be asked for.
         self._record_when_compiled = False
+        # Whether `probabilities` is a compiled graph's output, which a CUDA graph will overwrite.
+        self._borrowed = False
         self._warned_of_single_row = False
 
     @override
@@ -115,10 +120,19 @@ class EvolutionalDropout(SampledDropout):
                 "multiple of one constant; use larger batches, or drop_last=True.",
                 stacklevel=1,
             )
-        probabilities = optimal_probabilities(sum_of_squares(x, self.units))
+        probabilities = optimal_probabilities(unit_norms(x, self.units))
         if not compiling or self._record_when_compiled:
-            self.probabilities = probabilities
+            self.probabilities, self._borrowed = probabilities, compiling
         return probabilities
+
+    def _own_probabilities(self) -> None:
+        """Copy what a compiled graph recorded. Call it before the next graph runs."""
+        if self._borrowed and self.probabilities is not None:
+            self._borrowed = False
+            try:
+                self.probabilities = self.probabilities.clone()
+            except RuntimeError:  # Already overwritten, by a second graph in the same step.
+                self.probabilities = None
 
 
 class MultinomialDropout(SampledDropout):
@@ -131,6 +145,8 @@ class MultinomialDropout(SampledDropout):
     """
 
     probabilities: Tensor | None
+    # Where the layer has been moved to, which it must know even while it has no buffer.
+    _device = torch.device("cpu")
 
     def __init__(
         self,
@@ -144,6 +160,7 @@ class MultinomialDropout(SampledDropout):
         super().__init__(p, k, units, sampler)
         checked = None if probabilities is None else checked_probabilities(probabilities)
         self.register_buffer("probabilities", checked)
+        self._device = torch.get_default_device()
         self._keep: tuple[Tensor, tuple[int, int], Tensor] | None = None
 
     @override
@@ -152,6 +169,7 @@ class MultinomialDropout(SampledDropout):
         before = self.probabilities
         super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         after = self.probabilities
+        self._device = (fn(torch.empty(0, device=self._device)) if after is None else after).device
         if before is not None and after is not None and after.dtype.itemsize < 4:
             self.probabilities = before.to(after.device)
         return self
@@ -172,7 +190,8 @@ class MultinomialDropout(SampledDropout):
         n_units = x.shape[1]
         if self.probabilities is None:
             chance = min(1, k / n_units) if self.sampler == "bernoulli" else 1 / n_units
-            return torch.full_like(columns, chance, dtype=torch.float64)
+            device = sparse.drawing_device(x)
+            return torch.full(columns.shape, chance, dtype=torch.float64, device=device)
         fixed = self._probabilities(x, n_units)
         if self.sampler == "multinomial":
             return fixed[columns]
@@ -193,7 +212,7 @@ class DataDependentDropout(MultinomialDropout):
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         saved = state_dict.get(f"{prefix}probabilities")
         if self.probabilities is None and saved is not None:
-            self.probabilities = torch.empty_like(saved)
+            self.probabilities = torch.empty_like(saved, device=self._device)
         super()._load_from_state_dict(state_dict, prefix, *rest)
 
     @classmethod

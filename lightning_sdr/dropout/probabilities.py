@@ -31,13 +31,23 @@ def sum_of_squares(x: Tensor, units: str | None) -> Tensor:
     return reduce(Tensor.add_, by_block).flatten()
 
 
-def optimal_probabilities(squares: Tensor) -> Tensor:
-    """Return probabilities in proportion to the roots of `squares` (equations 8 to 10).
+def unit_norms(x: Tensor, units: str | None) -> Tensor:
+    """Return the roots of `sum_of_squares`."""
+    others = split_axes(x.shape, units).other_axes
+    # One launch and no temporary; but on a CPU this reduction is not vectorised.
+    if others and x.layout == torch.strided and not x.is_cpu:
+        dtype = at_least_float32(x.dtype)
+        norms: Tensor = torch.linalg.vector_norm(x.detach(), dim=others, dtype=dtype)
+        return norms.flatten()
+    return sum_of_squares(x, units).sqrt()
 
-    They are all 0, which masks nothing, if every square is 0 or any is not finite.
+
+def optimal_probabilities(norms: Tensor) -> Tensor:
+    """Return probabilities in proportion to the units' norms (equations 8 to 10).
+
+    They are all 0, which masks nothing, if every norm is 0 or any is not finite.
     """
-    roots = squares.sqrt()
-    return (roots / roots.sum()).nan_to_num_(0.0)
+    return (norms / norms.sum()).nan_to_num_(0.0)
 
 
 def data_probabilities(data: Data, units: str | None) -> Tensor:
@@ -61,7 +71,7 @@ def data_probabilities(data: Data, units: str | None) -> Tensor:
         raise ValueError("x must hold at least one value other than 0, got none.")
     if not total.isfinite().all():
         raise ValueError("x must have finite squares, got NaN or infinity.")
-    return optimal_probabilities(total).to(latest)
+    return optimal_probabilities(total.sqrt()).to(latest)
 
 
 def checked_probabilities(probabilities: Tensor | Sequence[float]) -> Tensor:
@@ -79,7 +89,9 @@ def checked_probabilities(probabilities: Tensor | Sequence[float]) -> Tensor:
 def keep_probabilities(probabilities: Tensor, k: int) -> Tensor:
     """Return min(1, c·pᵢ), with c such that k units are kept on average; 1 where pᵢ is 0."""
     # If the j largest are capped at 1, the others share k − j. The true c is the largest such.
-    uncapped_mass = probabilities.sort().values.cumsum(0)[-k:]
-    left = torch.arange(k - len(uncapped_mass) + 1, k + 1, device=probabilities.device)
+    # Summed as integers: in deterministic mode, older CUDA kernels refuse a float `cumsum`.
+    masses = probabilities * 2.0**61
+    uncapped_mass = masses.sort().values.long().cumsum(0)[-k:].to(masses.dtype)
+    left = torch.arange(k - len(uncapped_mass) + 1, k + 1, device=masses.device)
     c = (left / uncapped_mass).max()
-    return torch.where(probabilities > 0, (probabilities * c).clamp_(max=1), 1)
+    return (masses * c).clamp_(max=1).masked_fill_(masses.logical_not(), 1)

@@ -19,6 +19,11 @@ def as_coo(x: Tensor) -> Tensor:
     return coo
 
 
+def drawing_device(x: Tensor) -> torch.device:
+    """Return where the masks for `x` are drawn. MPS has neither float64 nor binomial draws."""
+    return torch.device("cpu") if x.device.type == "mps" else x.device
+
+
 def sparse_counts(rows: Tensor, probabilities: Tensor, k: int) -> Tensor:
     """Draw how many of each row's k multinomial trials fall on each of its non-zeros.
 
@@ -70,6 +75,8 @@ def sparse_bernoulli_mask(keep: Tensor) -> Tensor:
 
 def apply_sparse_mask(x: Tensor, coo: Tensor, mask: Tensor) -> Tensor:
     """Multiply the non-zeros of `coo`, which is `as_coo(x)`, and return them in x's layout."""
+    if mask.device != x.device:
+        mask = mask.float().to(x.device)
     values = (coo.values() * mask).to(x.dtype)
     masked = torch.sparse_coo_tensor(
         coo.indices(), values, x.shape, is_coalesced=True, check_invariants=False

@@ -1,5 +1,6 @@
 import shutil
 import unicodedata
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from torchvision import datasets, models, transforms
 
 from lightning_sdr.data import ImageNetDataModule, image_folder
 from tests.data.stand_ins import BOTH, opened, whole, write_image_folder
+from tests.helpers import on_accelerators, quiet_trainer
 
 
 def test_a_clean_folder_reads_as_torchvision_reads_it(tmp_path):
@@ -171,3 +173,28 @@ def test_streamed_augmentation_is_fresh_each_epoch_and_the_same_in_a_worker(tmp_
     assert torch.equal(torch.get_rng_state(), state)
     assert len(torch.cat([first[0], second[0]]).unique(dim=0)) == 10
     torch.testing.assert_close(whole(in_worker), first, rtol=0, atol=0)
+
+
+def test_unpinned_batches_are_copied_before_their_memory_is_freed(tmp_path, monkeypatch):
+    write_image_folder(tmp_path)
+    data, copies, to = opened(tmp_path, ImageNetDataModule), [], torch.Tensor.to
+    data.trainer = SimpleNamespace(
+        strategy=SimpleNamespace(root_device=torch.device("meta")), distributed_sampler_kwargs=None
+    )
+
+    def watched(tensor, *arguments, **options):
+        copies.append(options.get("non_blocking", False))
+        return to(tensor, *arguments, **options)
+
+    monkeypatch.setattr(torch.Tensor, "to", watched)
+    assert next(iter(data.test_dataloader()))[0].is_meta
+    assert set(copies) == {False}
+
+
+@on_accelerators
+def test_streamed_batches_on_a_gpu_equal_the_cpus(device, tmp_path):
+    write_image_folder(tmp_path)
+    data = opened(tmp_path, ImageNetDataModule, batch_size=2)
+    expected = whole(data.test_dataloader())
+    data.trainer = quiet_trainer(accelerator=device)
+    torch.testing.assert_close(whole(data.test_dataloader()), expected, check_device=False)

@@ -14,7 +14,7 @@ from lightning_sdr.data.augment import crop_and_flip, draw_augmentations
 from lightning_sdr.data.normalization import fit_normalizer
 from lightning_sdr.models import LitMLP
 from tests.data.stand_ins import whole, work_offline, write_torchvision_sets
-from tests.helpers import quiet_trainer
+from tests.helpers import Operations, on_accelerators, quiet_trainer
 
 
 def digits(seed=0, **options):
@@ -219,15 +219,24 @@ def test_bad_arguments_are_named(options):
         digits(**options)
 
 
-@pytest.mark.cuda
-def test_batches_are_made_on_the_gpu_and_equal_the_cpus(tmp_path, monkeypatch):
+def test_augmentation_makes_no_view_larger_than_the_padded_batch():
+    images = torch.empty(100, 3, 32, 32, dtype=torch.uint8, device="meta")
+    draws = draw_augmentations(100, 4, True, seed=0).to("meta")
+    with Operations() as operations:
+        crop_and_flip(images, draws, 4)
+    assert max(result.numel() for result in operations.results) <= 100 * 3 * 40 * 40
+    assert not operations.waits
+
+
+@on_accelerators
+def test_batches_are_made_on_the_gpu_and_equal_the_cpus(device, tmp_path, monkeypatch):
     work_offline(monkeypatch)
     write_torchvision_sets(tmp_path)
     epochs = []
-    for accelerator in ("cpu", "cuda"):
+    for accelerator in ("cpu", device):
         data = CIFAR10DataModule(root=str(tmp_path), augment=True)
         data.trainer = quiet_trainer(accelerator=accelerator)
         data.setup("fit")
         epochs.append(whole(data.train_dataloader()))
-    assert epochs[1][0].is_cuda
+    assert epochs[1][0].device.type == device
     torch.testing.assert_close(*epochs, check_device=False)

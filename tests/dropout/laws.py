@@ -2,6 +2,8 @@
 
 from collections import Counter
 
+import pytest
+import torch
 from scipy import stats
 
 ALPHA = 1e-3
@@ -29,3 +31,24 @@ def fit_to_each_other(first, second):
     common = [row for row, count in (first + second).items() if count >= 20]
     table = [[seen[row] for row in common] for seen in (first, second)]
     return stats.chi2_contingency(table).pvalue
+
+
+def seeded_pass(layer, x):
+    torch.manual_seed(1)
+    x = x.detach().requires_grad_()
+    noisy = layer(x)
+    return noisy, torch.autograd.grad(noisy.sum(), x)[0]
+
+
+def assert_right_law(layer, sampler, device="cpu"):
+    probabilities = torch.tensor([4, 3, 2, 1], dtype=torch.float64) / 10
+    x = probabilities.float().repeat(20_000, 1).to(device)
+    noisy, mask = (result.detach().cpu() for result in seeded_pass(layer, x))
+    torch.testing.assert_close(noisy, mask * x.cpu())
+    if sampler == "multinomial":
+        assert fit_to_multinomial(mask.double() * 2 * probabilities, 2, probabilities) > ALPHA
+    else:
+        torch.testing.assert_close(
+            (mask > 0).double().mean(0), 2 * probabilities, atol=0.015, rtol=0
+        )
+        assert mask.mean() == pytest.approx(1, abs=0.02)

@@ -1,4 +1,4 @@
-"""The layer beside the rest of PyTorch: precisions, the compiler, checkpointing and devices."""
+"""The layer beside the rest of PyTorch: precisions, the compiler and checkpointing."""
 
 import pytest
 import torch
@@ -7,16 +7,9 @@ from torch._subclasses import FakeTensorMode
 from torch.utils.checkpoint import checkpoint
 
 from lightning_sdr.dropout import EvolutionalDropout, MultinomialDropout
-from tests.dropout.laws import ALPHA, fit_to_multinomial
+from tests.dropout.laws import assert_right_law, seeded_pass
 
 samplers = pytest.mark.parametrize("sampler", ["multinomial", "bernoulli"])
-
-
-def seeded_pass(layer, x):
-    torch.manual_seed(1)
-    x = x.detach().requires_grad_()
-    noisy = layer(x)
-    return noisy, torch.autograd.grad(noisy.sum(), x)[0]
 
 
 @samplers
@@ -89,20 +82,6 @@ def test_activation_checkpointing_gives_the_same_gradients(sampler, reentrant):
     torch.testing.assert_close(*gradients, atol=0, rtol=0)
 
 
-def assert_right_law(layer, sampler, device="cpu"):
-    probabilities = torch.tensor([4, 3, 2, 1], dtype=torch.float64) / 10
-    x = probabilities.float().repeat(20_000, 1).to(device)
-    noisy, mask = (result.detach().cpu() for result in seeded_pass(layer, x))
-    torch.testing.assert_close(noisy, mask * x.cpu())
-    if sampler == "multinomial":
-        assert fit_to_multinomial(mask * 2 * probabilities, 2, probabilities) > ALPHA
-    else:
-        torch.testing.assert_close(
-            (mask > 0).double().mean(0), 2 * probabilities, atol=0.015, rtol=0
-        )
-        assert mask.mean() == pytest.approx(1, abs=0.02)
-
-
 @samplers
 def test_compiles_to_one_graph(sampler):
     torch.compiler.reset()
@@ -132,16 +111,3 @@ def test_compiles_with_symbolic_sizes_inside_a_checkpoint(sampler):
 def test_inductor_draws_from_the_same_law():
     torch.compiler.reset()
     assert_right_law(torch.compile(EvolutionalDropout(), fullgraph=True), "multinomial")
-
-
-@pytest.mark.cuda
-@pytest.mark.filterwarnings("ignore:Synchronization debug mode")
-@samplers
-def test_cuda_draws_from_the_same_law_without_synchronising(sampler):
-    layer, x = EvolutionalDropout(sampler=sampler), torch.randn(64, 512, device="cuda")
-    assert_right_law(layer, sampler, "cuda")
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        layer(x.requires_grad_()).sum().backward()
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
