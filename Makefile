@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 PYTEST := $(BIN)/pytest -q -n 2 --dist worksteal
 
-.PHONY: demo test test-slow lint bench
+.PHONY: demo test test-slow test-gpu lint bench
 
 demo: $(INSTALLED)
 	$(BIN)/lightning-sdr fit --config quickstart --config sdr
@@ -15,6 +15,9 @@ test: lint
 
 test-slow: $(INSTALLED)-dev
 	$(PYTEST) -m slow
+
+test-gpu: $(INSTALLED)-dev
+	$(BIN)/python -m tests.gpu_report
 
 lint: $(INSTALLED)-dev
 	$(BIN)/ruff check .

@@ -54,7 +54,7 @@ def speed(device: torch.device) -> Iterator[Row]:
 def share_of_densenet_step(device: torch.device) -> Iterator[Row]:
     what = "One `EvolutionalDropout` a block, {}: time over a DenseNet-40 step"
     target = "at most 0.05× on a GPU"
-    if device.type != "cuda":
+    if device.type == "cpu":
         yield from (Row(what.format(sampler), "not measured", target) for sampler in SAMPLERS)
         return
     yield from (
@@ -138,5 +138,7 @@ def sparse_scaling(device: torch.device) -> Iterator[Row]:
 
 
 def run(device: torch.device) -> Iterator[Row]:
-    for benchmark in [speed, share_of_densenet_step, memory, scaling, sparse_scaling]:
+    for benchmark in [speed, share_of_densenet_step, memory, scaling]:
         yield from benchmark(device)
+    if device.type != "mps":  # There, sparse masks are drawn on the CPU.
+        yield from sparse_scaling(device)

@@ -17,16 +17,21 @@ class Row:
     target: str = ""
 
 
-def _seconds(work: Callable[[], object], calls: int, device: torch.device) -> float:
-    # On one CPU thread, process time leaves out the waits that other programs cause.
-    clock = time.perf_counter if device.type == "cuda" else time.process_time
+def _wait_for(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.synchronize(device)
+    elif device.type == "mps":
+        torch.mps.synchronize()
+
+
+def _seconds(work: Callable[[], object], calls: int, device: torch.device) -> float:
+    # On one CPU thread, process time leaves out the waits that other programs cause.
+    clock = time.process_time if device.type == "cpu" else time.perf_counter
+    _wait_for(device)
     start = clock()
     for _ in range(calls):
         work()
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
+    _wait_for(device)
     return (clock() - start) / calls
 
 

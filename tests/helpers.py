@@ -1,6 +1,9 @@
 """What tests of every package share."""
 
+import os
 import socket
+import subprocess
+import sys
 import warnings
 from contextlib import contextmanager
 from pathlib import Path
@@ -79,3 +82,20 @@ def cuda_must_not_synchronise():
         yield
     finally:
         torch.cuda.set_sync_debug_mode("default")
+
+
+def run_two_processes(module, *arguments):
+    """Run `module` as two ranks on loopback, and return what each saved as rank<N>.pt."""
+    shared = os.environ | {
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(free_port()),
+        "PYTHONPATH": str(Path(__file__).parents[1]),
+    }
+    command = [sys.executable, "-m", module, *arguments]
+    processes = [subprocess.Popen(command, env=shared | {"LOCAL_RANK": rank}) for rank in "01"]
+    try:
+        assert [process.wait(timeout=300) for process in processes] == [0, 0]
+    finally:
+        for process in processes:
+            process.kill()
+    return [torch.load(f"rank{rank}.pt", weights_only=True) for rank in "01"]

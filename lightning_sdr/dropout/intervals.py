@@ -17,8 +17,8 @@ _HALF_TICKET = 2**15
 def random_tickets(shape: Sequence[int], device: torch.device) -> Tensor:
     """Return uniform integers below `TICKETS`, from the global generator."""
     if torch.compiler.is_compiling():  # Compiled for MPS, `randint` has only a float32's bits.
-        high, low = torch.randint(_HALF_TICKET, (2, *shape), device=device)
-        return high * _HALF_TICKET + low
+        halves = torch.randint(_HALF_TICKET, (2, *shape), device=device)
+        return halves[0] * _HALF_TICKET + halves[1]
     return torch.randint(TICKETS, shape, device=device)
 
 

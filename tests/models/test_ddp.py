@@ -1,37 +1,16 @@
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 import torch
 from torch.nn import functional
 
 from tests.data.stand_ins import write_image_folder
-from tests.helpers import free_port
+from tests.helpers import run_two_processes
 from tests.models.two_processes import make_data, make_model
-
-
-def run_two_processes():
-    shared = os.environ | {
-        "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": str(free_port()),
-        "PYTHONPATH": str(Path(__file__).parents[2]),
-    }
-    command = [sys.executable, "-m", "tests.models.two_processes"]
-    processes = [subprocess.Popen(command, env=shared | {"LOCAL_RANK": rank}) for rank in "01"]
-    try:
-        assert [process.wait(timeout=300) for process in processes] == [0, 0]
-    finally:
-        for process in processes:
-            process.kill()
-    return [torch.load(f"rank{rank}.pt") for rank in "01"]
 
 
 @pytest.mark.slow
 def test_two_processes_share_out_the_data_score_it_exactly_and_resume(tmp_path):
     write_image_folder(tmp_path / "images", {"train": 21, "val": 5}, classes="abcdefg", size=12)
-    ranks = run_two_processes()
+    ranks = run_two_processes("tests.models.two_processes")
     for name in ("digits", "streamed"):
         unbroken, resumed = zip(*(rank[name] for rank in ranks), strict=True)
         for whole, continued in zip(unbroken, resumed, strict=True):
