@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from lightning_sdr.cli.failures import reporting_failures
+from lightning_sdr.cli.parsers import export_parser, predict_parser
 from lightning_sdr.recipes.errors import ConfigError, suggestion
 
 # Each is a module here with its own `main`, imported on demand to keep torch out of `--help`.
@@ -15,9 +16,10 @@ _COMMANDS = {
     "predict": "Label new images with a run's model.",
     "export": "Save a run's model as an ONNX file or a torch.export program.",
     "compare": "Train each method beside a no-noise control, and say which helps.",
-    "plot": "Draw the curves of one run.",
+    "plot": "Draw a run's curves, or a comparison's report again.",
     "configs": "List the packaged recipes and overlays.",
 }
+_QUICK_HELP = {"predict": predict_parser, "export": export_parser}
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -32,6 +34,8 @@ def _dispatch(argv: list[str]) -> None:
         print(_usage())
     elif command == "--version":
         print(import_module("importlib.metadata").version("lightning-sdr"))
+    elif command in _QUICK_HELP and {"-h", "--help"} & set(args):
+        _QUICK_HELP[command]().parse_args(["--help"])
     elif command in ("validate", "test"):
         import_module("lightning_sdr.cli.evaluate").main(command, args)
     elif command in _COMMANDS:

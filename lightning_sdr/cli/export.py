@@ -3,7 +3,6 @@
 import json
 import logging
 import warnings
-from argparse import ArgumentParser
 from collections.abc import Sequence
 from dataclasses import asdict
 from importlib.util import find_spec
@@ -14,36 +13,20 @@ import torch
 from torch.export import Dim, ExportedProgram
 
 from lightning_sdr.cli.loading import read_request
+from lightning_sdr.cli.parsers import EXPORT_FORMATS, export_parser
 from lightning_sdr.cli.printing import hide_advertising, print_rows
 from lightning_sdr.cli.run_folders import check_new_file
 from lightning_sdr.cli.trained import Trained, load_trained, own_options
 from lightning_sdr.recipes import ConfigError
 from lightning_sdr.recipes.checkpoints import replacing
 
-_FORMATS = ("pt2", "onnx")
 _DESCRIPTION_VERSION = 1
 # Protocol buffers, and so a single ONNX file, can hold no more.
 _MAX_ONNX_BYTES = 2**31 - 2**24
 
 
-def _parser() -> ArgumentParser:
-    parser = ArgumentParser(
-        prog="lightning-sdr export",
-        usage="%(prog)s RUN [--output FILE.onnx | FILE.pt2]",
-        description="Save a model that turns uint8 images into class probabilities, and beside it "
-        "a JSON file with the class names. RUN is the folder that fit made, or a checkpoint.",
-        allow_abbrev=False,
-        exit_on_error=False,
-    )
-    parser.add_argument("--output", type=Path, help="a new file (default: in a new run folder)")
-    parser.add_argument(
-        "--format", choices=_FORMATS, help="pt2 is torch.export's (default: --output's, or pt2)"
-    )
-    return parser
-
-
 def main(argv: Sequence[str]) -> None:
-    options, args = own_options(_parser(), argv)
+    options, args = own_options(export_parser(), argv)
     request = read_request(args)
     if request.words:
         raise ConfigError(f"export takes one run; did you mean --output {request.words[0]}?")
@@ -68,11 +51,11 @@ def main(argv: Sequence[str]) -> None:
 
 
 def _format(output: Path | None, asked: str | None) -> str:
-    kind = output.suffix.lower().removeprefix(".") if output else asked or _FORMATS[0]
-    if kind not in (allowed := [asked] if asked else _FORMATS):
+    kind = output.suffix.lower().removeprefix(".") if output else asked or EXPORT_FORMATS[0]
+    if kind not in (allowed := [asked] if asked else EXPORT_FORMATS):
         raise ConfigError(f"--output must end in .{' or .'.join(allowed)}, got {output}.")
     if kind == "onnx" and not (find_spec("onnx") and find_spec("onnxscript")):
-        raise ConfigError("ONNX needs two more packages: pip install 'lightning-sdr[onnx]'.")
+        raise ConfigError("ONNX needs two more packages: pip install onnx onnxscript.")
     return kind
 
 

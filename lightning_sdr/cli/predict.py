@@ -2,7 +2,6 @@
 
 import csv
 import sys
-from argparse import ArgumentParser
 from codecs import getwriter
 from collections.abc import Iterator, Sequence
 from itertools import islice
@@ -14,6 +13,7 @@ from rich.progress import track
 
 from lightning_sdr.cli import evaluate
 from lightning_sdr.cli.loading import read_request
+from lightning_sdr.cli.parsers import predict_parser
 from lightning_sdr.cli.printing import print_rows
 from lightning_sdr.cli.run_folders import check_new_file
 from lightning_sdr.cli.trained import Trained, load_trained, own_options
@@ -27,22 +27,8 @@ _MOST_IN_A_BATCH = 128
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
-def _parser() -> ArgumentParser:
-    parser = ArgumentParser(
-        prog="lightning-sdr predict",
-        usage="%(prog)s RUN IMAGES ... [--output FILE.csv]",
-        description="Write each image's path, class and probability. RUN is the folder that fit "
-        "made, or a checkpoint; IMAGES are files or folders. Without IMAGES, the outputs for the "
-        "run's test set are saved as predictions.pt. The flags of fit work here too.",
-        allow_abbrev=False,
-        exit_on_error=False,
-    )
-    parser.add_argument("--output", type=Path, help="a new file (default: in a new run folder)")
-    return parser
-
-
 def main(argv: Sequence[str]) -> None:
-    options, args = own_options(_parser(), argv)
+    options, args = own_options(predict_parser(), argv)
     request = read_request(args)
     if not request.words:
         if options.output:

@@ -19,7 +19,7 @@ def import_timm() -> Any:
     try:
         import timm
     except ModuleNotFoundError:
-        raise ValueError("A backbone needs timm: pip install 'lightning-sdr[timm]'.") from None
+        raise ValueError("A backbone needs timm: pip install timm.") from None
     return timm
 
 

@@ -115,7 +115,7 @@ def test_bad_requests_are_refused_and_overwrite_nothing(photo_run, capsys, monke
         (f"{photo_run} --output model.pt2 --format onnx", "must end in .onnx"),
         (f"{photo_run} --format tflite", "invalid choice"),
         (f"{photo_run} --output taken.pt2", "taken.pt2.json exists already"),
-        (f"{photo_run} --output model.onnx", "lightning-sdr[onnx]"),
+        (f"{photo_run} --output model.onnx", "pip install onnx onnxscript"),
     ]:
         assert message in refusal(f"export {line}", capsys)
     assert Path("taken.pt2.json").read_text() == "mine"

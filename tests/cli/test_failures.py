@@ -2,7 +2,10 @@
 
 import io
 import os
+import py_compile
+import re
 import shlex
+import shutil
 import signal
 import subprocess
 import sys
@@ -159,11 +162,32 @@ def test_a_reader_that_stops_early_gets_no_complaint(unbuffered):
     assert (done.returncode, done.stderr) == (141, b"")
 
 
-def test_the_quick_commands_import_no_torch():
-    code = (
-        "import sys; from lightning_sdr.cli import main; "
-        "[main([word]) for word in ('--help', '--version', 'configs')]; "
-        "sys.exit(sorted({'torch', 'lightning', 'omegaconf'} & set(sys.modules)) or 0)"
-    )
-    done = run_python(f"-c {shlex.quote(code)}")
+@pytest.mark.parametrize(
+    "line",
+    [
+        *("--help", "--version", "configs"),
+        *(f"{command} --help" for command in ("predict", "export", "compare", "plot")),
+    ],
+)
+def test_the_quick_commands_import_no_torch(line):
+    done = run_python(f"-X importtime -m lightning_sdr {line}")
+    imported = {row.rpartition("|")[2].strip() for row in done.stderr.splitlines()}
     assert done.returncode == 0, done.stderr
+    assert "lightning_sdr.cli" in imported
+    assert not {"torch", "lightning", "omegaconf"} & imported
+
+
+def test_the_package_works_without_its_source_files():
+    shutil.copytree(REPOSITORY / "lightning_sdr", "frozen/lightning_sdr")
+    for source in Path("frozen").rglob("*.py"):
+        py_compile.compile(source, source.with_suffix(".pyc"), doraise=True)
+        source.unlink()
+    code = (
+        "import lightning_sdr as ours, lightning_sdr.recipes as recipes; "
+        "print(ours.__file__, recipes.ConfigError.__name__, *ours.__all__)"
+    )
+    done = run_python(f"-c {shlex.quote(code)}", PYTHONPATH="frozen")
+    file, loaded, *names = done.stdout.split()
+    assert (Path(file).name, loaded) == ("__init__.pyc", "ConfigError"), done.stderr
+    source = (REPOSITORY / "lightning_sdr/__init__.py").read_text(encoding="utf-8")
+    assert names == sorted(re.findall(r"(\w+) as \1\b", source))

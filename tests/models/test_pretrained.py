@@ -116,4 +116,4 @@ def test_mistakes_are_named(capsys, monkeypatch):
     ]:
         assert message in refusal(f"fit --config pretrained {flags}", capsys)
     monkeypatch.setitem(sys.modules, "timm", None)
-    assert "lightning-sdr[timm]" in refusal("fit --config pretrained --data.root .", capsys)
+    assert "pip install timm" in refusal("fit --config pretrained --data.root .", capsys)

@@ -37,7 +37,7 @@ def _slurm(given: object, accelerator: object, threads: int) -> Json:
     if given is not True and not isinstance(given, Mapping):
         raise ConfigError(f"slurm must be true, or a mapping of its parameters, got {given!r}.")
     if find_spec("submitit") is None:
-        raise ConfigError("slurm needs submitit; pip install 'lightning-sdr[slurm]'.")
+        raise ConfigError("slurm needs submitit; pip install submitit.")
     for command in ("sbatch", "squeue", "srun"):
         if shutil.which(command) is None:
             raise ConfigError(f"slurm needs the {command} command; run this on a login node.")

@@ -91,7 +91,7 @@ def _outcomes(plan: Plan, stages: _Stages) -> list[Outcome]:
     }
     unwatched = replace(plan.question, early_stopping=False)
     titration = [replace(task, question=unwatched) for task in stages.tasks(shorter, seeds, True)]
-    stages.perform("Titrating", titration)
+    stages.perform("Shorter runs", titration)
     _clear([*trials, *titration])
     return [
         Outcome(
