@@ -86,7 +86,8 @@ def _deep_colour(path: str, high_bytes: Image.Image) -> NDArray[Any]:
             args = swapped(args) if isinstance(args, str) else (swapped(args[0]), *args[1:])
             file.tile[index] = tile._replace(args=args)
         low_bytes = np.asarray(_upright(file))
-    return (np.asarray(high_bytes, dtype=np.uint16) << 8 | low_bytes)[..., :3]
+    values: NDArray[Any] = np.asarray(high_bytes, dtype=np.uint16) << 8 | low_bytes
+    return values[..., :3]
 
 
 def _eight_bits(values: NDArray[Any], bit_depth: int, original: Image.Image) -> Image.Image:

@@ -111,10 +111,11 @@ class LitPretrained(ImageClassifier):
     @override
     def configure_optimizers(self) -> OptimizerLRSchedulerConfig:
         backbone, _, classifier = (list(part.parameters()) for part in self.network.children())
-        faster = {"params": classifier, "lr": _CLASSIFIER_PACE * self.learning_rate}
-        optimizer = torch.optim.AdamW(
-            [{"params": backbone}, faster], self.learning_rate, weight_decay=self.weight_decay
-        )
+        groups: list[dict[str, Any]] = [
+            {"params": backbone},
+            {"params": classifier, "lr": _CLASSIFIER_PACE * self.learning_rate},
+        ]
+        optimizer = torch.optim.AdamW(groups, self.learning_rate, weight_decay=self.weight_decay)
         steps = self.trainer.estimated_stepping_batches
 
         def share_of_peak(step: int) -> float:
