@@ -54,6 +54,13 @@ def test_the_best_arm_is_advised_with_its_gain_cost_and_lines(mode, arm, said):
         (shifted(0.0005, 1e-5), BASE, "For noise the difference, 0.0005, is too small to matter"),
         (shifted(0, 1e-4), BASE, "more seeds will not help"),
         (shifted(-0.1, 0.01), BASE, "keep the baseline, plain. noise did worse.$"),
+        (
+            [0.93, 0.95, 0.94, 0.94, 0.95],
+            [0.89, 0.91, 0.84, 0.53, 0.87],
+            "^No arm was shown to help the test f1, but noise was ahead .* by 0.04 to 0.41",
+        ),
+        ([0.88, 0.95, 0.94, 0.94, 0.95], [0.89, 0.91, 0.84, 0.53, 0.87], "keep the baseline"),
+        ([0.9, 0.5], [0.6, 0.7], "a gain of any size could have been missed"),
         ([None, *BASE[1:]], BASE, "noise diverged"),
         (BASE, [None, *BASE[1:]], "baseline, plain, diverged"),
         ([0.9] * 5, [0.8] * 5, "no verdict: every seed gave the same test f1"),

@@ -81,12 +81,22 @@ def test_bits_add_an_arm_that_trains_for_them_unless_the_arms_are_named():
 
 def test_the_advised_command_gives_the_arms_own_config():
     config = ["quickstart", {"model.hidden_sizes": [8]}, "--sdr.beta=0.2"]
-    arms = ["sdr+dropout", "rounding", "analog"]
+    arms = ["sdr+dropout", "analog"]
     for arm in make_plan({"config": config, "arms": arms, "bits": [3]}).arms:
         (candidate,) = arm.candidates
         program, command, *arguments = shlex.split(candidate.usage)
         assert (program, command) == ("lightning-sdr", "fit")
         assert resolve(arguments) == candidate.run.config
+
+
+def test_the_advised_rounding_trains_as_its_arm_but_is_evaluated_rounded():
+    made = make_plan({"config": "bn-comparison-cifar10", "bits": [4, 2], "group_size": 32})
+    (candidate,) = made.arms[-1].candidates
+    (in_the_arm,) = candidate.run.config["trainer"]["callbacks"]
+    advised = resolve(shlex.split(candidate.usage)[2:])
+    assert not advised["trainer"]["callbacks"]
+    assert in_the_arm["init_args"]["exclude"]
+    assert advised["weight_noise"] == in_the_arm["init_args"] | {"evaluate_rounded": True}
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,8 @@ from lightning_sdr.experiments.records import Advice, ArmResult, Measure, Result
 _MOST_SEEDS_ADVISED = 1000
 # Timings of a few short epochs vary by this much.
 _SAME_TIME = 0.05
+# By chance, an arm leads in all of five seeds once in 32 times.
+_FEWEST_SEEDS_FOR_A_LEAD = 5
 _SITUATIONS = {
     "bits": "With {}-bit weights: ",
     "weight_noise": "Under weight noise of {}: ",
@@ -62,8 +64,28 @@ class _Reading:
             return self._recommend(sorted(better, key=self._gain, reverse=True))
         if unjudged := self._unjudged():
             return Advice(" ".join([unjudged, *self._harms()]))
-        opening = f"No arm was shown to help the {self._score}, so keep the baseline, {self._name}."
+        outcome = self._steady_lead() or f"so keep the baseline, {self._name}."
+        opening = f"No arm was shown to help the {self._score}, {outcome}"
         return Advice(" ".join([opening, *self._too_small(), *self._harms(), *self._missed()]))
+
+    def _negligible(self) -> float:
+        given = self._results.negligible
+        return usual_negligible(self._base.mean, self._measure.mode) if given is None else given
+
+    def _differences(self, name: str) -> list[float]:
+        pairs = zip(self._others[name].values, self._base.values, strict=True)
+        return [a - b for a, b in pairs if a is not None and b is not None]
+
+    def _steady_lead(self) -> str:
+        """An erratic baseline widens the interval, and is no reason to advise that baseline."""
+        for name in sorted(self._with(NO_DIFFERENCE), key=self._gain, reverse=True):
+            gains = [merit(one, self._measure.mode) for one in self._differences(name)]
+            if len(gains) >= _FEWEST_SEEDS_FOR_A_LEAD and min(gains) > self._negligible():
+                return (
+                    f"but {name} was ahead of {self._name} in all {len(gains)} seeds, by "
+                    f"{min(gains):.2g} to {max(gains):.2g}, so add seeds before you decide."
+                )
+        return ""
 
     def _recommend(self, better: list[str]) -> Advice:
         name, row = better[0], self._others[better[0]]
@@ -79,7 +101,8 @@ class _Reading:
         main = self._results.measures[0]
         exact = main.arms[name]
         if self._measure is not main and exact.verdict == "worse" and exact.difference:
-            sentences.append(f"Otherwise it is worse, by {abs(exact.difference):.2g}.")
+            loss = abs(exact.difference)
+            sentences.append(f"With the final weights as they are it is worse, by {loss:.2g}.")
         arm = next(arm for arm in self._results.arms if arm.name == name)
         return Advice(" ".join([*sentences, *self._harms()]), name, _usage(arm))
 
@@ -124,16 +147,16 @@ class _Reading:
         """Say how large a gain may be hidden, and what would bring it out."""
         if not (undecided := self._with(NO_DIFFERENCE)):
             return []
-        negligible = self._results.negligible
-        if negligible is None:
-            negligible = usual_negligible(self._base.mean, self._measure.mode)
+        negligible = self._negligible()
         reach = {name: self._gains(self._others[name])[1] for name in undecided}
         if not (hopeful := [name for name in undecided if reach[name] > negligible]):
             return ["Any gain that was missed is too small to matter, so more seeds will not help."]
-        missed = f"A gain of up to {max(reach.values()):.2g} could have been missed."
+        most = max(reach.values())
+        missed = f"A gain of up to {most:.2g} could have been missed."
+        if self._measure.mode == "max" and 0 < (self._base.mean or 0) <= 1 < most:
+            missed = "With so few seeds, a gain of any size could have been missed."
         name = max(hopeful, key=self._gain)
-        pairs = zip(self._others[name].values, self._base.values, strict=True)
-        differences = [a - b for a, b in pairs if a is not None and b is not None]
+        differences = self._differences(name)
         if len(differences) < 2 or not (spread := statistics.stdev(differences)):
             return [missed]
         # The gain that was seen, or else one as large as the seeds' spread that is not ruled out.

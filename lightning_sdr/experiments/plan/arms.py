@@ -59,6 +59,23 @@ def _rounding(settings: Settings, resolver: Resolver) -> list[Change]:
     return [("trainer.callbacks+", callback)]
 
 
+def rounding_outside(change: Change) -> list[Change]:
+    """If `_rounding` made `change`, return it for a plain fit, which should evaluate rounded."""
+    match change:
+        case "trainer.callbacks+", {
+            "init_args": {
+                "rule": {"class_path": "lightning_sdr.Rounding", "init_args": rule},
+                "exclude": exclude,
+                "evaluate_rounded": False,
+                **others,
+            }
+        } if not others:
+            flags = {"rule": "Rounding", **{f"rule.{key}": rule[key] for key in rule}}
+            flags["exclude"] = exclude
+            return [(f"weight_noise.{key}", value) for key, value in flags.items() if value]
+    return []
+
+
 def _has_low_rates(resolver: Resolver) -> bool:
     rates = resolver.dropout_rates() if resolver.has_factories else None
     return bool(rates and min(rates.values()) < _LOW_RATE)

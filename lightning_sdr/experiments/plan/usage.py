@@ -10,6 +10,7 @@ from pkgutil import resolve_name
 from typing import Any
 
 import lightning_sdr
+from lightning_sdr.experiments.plan.arms import rounding_outside
 from lightning_sdr.experiments.plan.changes import Change, as_arguments, flatten
 from lightning_sdr.experiments.plan.fingerprint import fingerprint
 from lightning_sdr.experiments.plan.resolver import Resolver, configured_callbacks
@@ -17,6 +18,7 @@ from lightning_sdr.experiments.run_spec import RunSpec
 from lightning_sdr.experiments.stored import Json
 from lightning_sdr.recipes.parser import METHODS
 from lightning_sdr.recipes.stacking import is_ours
+from lightning_sdr.sdr.rules.base import NoiseRule
 
 _NO_DROPOUT = "# Set the rate of every dropout layer to 0."
 
@@ -33,6 +35,8 @@ def _source(value: Any) -> str:
         return _call(resolve_name(value["class_path"]), value.get("init_args", {}))
     if callable(value) and hasattr(value, "__qualname__"):
         return str(value.__qualname__)
+    if isinstance(value, NoiseRule) and (arguments := _arguments(value)):
+        return _call(type(value), arguments)
     if any("__repr__" in vars(kind) for kind in type(value).__mro__[:-1]):
         return repr(value)
     if type(value).__init__ is object.__init__:
@@ -52,10 +56,18 @@ def _arguments(made: Any) -> Json | None:
     for part in [getattr(made, "rule", None), *vars(made).values(), made]:
         held |= {key.lstrip("_"): one for key, one in getattr(part, "__dict__", {}).items()}
     arguments = {name: held[name] for name in names if name in held}
+    if not _makes(made, arguments):
+        return None
+    for name in reversed(list(arguments)):  # What follows from the others is left out.
+        fewer = {key: value for key, value in arguments.items() if key != name}
+        arguments = fewer if _makes(made, fewer) else arguments
+    return arguments
+
+
+def _makes(made: Any, arguments: Json) -> bool:
     with suppress(TypeError, ValueError):
-        if fingerprint(type(made)(**arguments)) == fingerprint(made):
-            return arguments
-    return None
+        return fingerprint(type(made)(**arguments)) == fingerprint(made)
+    return False
 
 
 def _added_callbacks(run: RunSpec, resolver: Resolver) -> list[str]:
@@ -87,6 +99,8 @@ def usage(run: RunSpec, stack: list[Change], changes: Json, resolver: Resolver) 
     """Return a command for our models, and Python for a user's own."""
     lines = [_NO_DROPOUT] if run.dropout_off else []
     if is_ours(run.config["model"]["class_path"]) and not run.objects.callbacks:
+        if not run.config.get("weight_noise"):
+            stack = [flag for change in stack for flag in rounding_outside(change) or [change]]
         return "\n".join([*lines, f"lightning-sdr fit {shlex.join(as_arguments(stack))}"])
     for key, value in changes.items():
         if key != "callbacks" and key.partition(".")[0] not in METHODS:
@@ -97,6 +111,8 @@ def usage(run: RunSpec, stack: list[Change], changes: Json, resolver: Resolver) 
         if run.config.get(key) is not None
     ]
     if callbacks := ", ".join([*methods, *changes.get("callbacks", [])]):
+        if any(map(rounding_outside, stack)):
+            callbacks = callbacks.replace(", evaluate_rounded=False", "")
         called = re.findall(r"(\w+)\(", callbacks)
         if names := [name for name in dir(lightning_sdr) if name in called]:
             lines.insert(0, f"from lightning_sdr import {', '.join(sorted(names))}")

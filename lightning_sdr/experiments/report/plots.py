@@ -146,7 +146,8 @@ def sigma(arm: ArmResult, colour: str, axes: Axes) -> None:
         shares = np.array(histogram.shares)
         edges = histogram.start + histogram.width * np.arange(len(shares) + 1)
         if len(shares) and histogram.start <= LOG_SIGMA_LOW:
-            silent.append(f"{shares[0]:.0%} at the {when}")
+            if round(shares[0], 2):
+                silent.append(f"{shares[0]:.0%} at the {when}")
             shares[0] = 0
         if len(filled := np.flatnonzero(shares)):
             first, last = filled[0], filled[-1] + 1

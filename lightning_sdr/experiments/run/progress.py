@@ -2,9 +2,11 @@
 
 import os
 import time
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from typing import Any
 
 from rich.console import Console
 from rich.filesize import decimal
@@ -16,6 +18,21 @@ from lightning_sdr.experiments.run.tasks import Task
 
 def _duration(seconds: float) -> str:
     return str(timedelta(seconds=round(max(seconds, 0))))
+
+
+@contextmanager
+def _each_warning_once() -> Iterator[None]:
+    """Python forgets what it has shown whenever a run changes the filters."""
+    show, shown = warnings.showwarning, set()
+
+    def show_if_new(message: Warning | str, *place: Any, **options: Any) -> None:
+        if str(message) not in shown:
+            shown.add(str(message))
+            show(message, *place, **options)
+
+    with warnings.catch_warnings():
+        warnings.showwarning = show_if_new
+        yield
 
 
 class Reporter:
@@ -49,7 +66,7 @@ class Reporter:
             self._say(f"On a CPU, --jobs {cores} would train {cores} of them at once.")
         for note in plan.notes:
             self._say(note)
-        with self._bar:
+        with self._bar, _each_warning_once():
             yield
 
     def found(self, stage: str, stored: list[Task], total: int) -> None:
