@@ -4,11 +4,13 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 PYTEST := $(BIN)/pytest -q -n 2 --dist worksteal
 
-.PHONY: demo test test-slow test-gpu lint bench
+.PHONY: demo docs test test-slow test-gpu lint bench
 
 demo: $(INSTALLED)
-	$(BIN)/lightning-sdr fit --config quickstart --config sdr
-	@echo "Did the noise help? Ask: $(BIN)/lightning-sdr compare --config quickstart"
+	$(BIN)/python examples/demo.py
+
+docs: $(INSTALLED)-dev
+	$(BIN)/mkdocs build --strict
 
 test: lint
 	$(PYTEST) -m "not slow"

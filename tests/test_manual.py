@@ -1,23 +1,114 @@
-"""The code on the how-to pages runs, and does what the pages say."""
+"""The manual's code runs, and does what the pages say."""
 
 import re
+import shutil
+import sys
 from pathlib import Path
 
+import pytest
 import torch
 
+from lightning_sdr import experiments
+from lightning_sdr.cli import main
+from lightning_sdr.experiments.plan.planning import make_plan
+from tests import manual_support
 from tests.callbacks.sdr_support import Probe, fit, standstill
+from tests.cli.commands import PHOTOS, QUIET, REPOSITORY, rows_of, run
+from tests.data.stand_ins import work_offline
+from tests.manual_support import PAGES, blocks, commands, readers_objects, write_readers_files
 
-DOCS = Path(__file__).parents[1] / "docs"
+# These have a test of their own, below or beside what they describe.
+CHECKED_CLOSELY = {"first-steps.md", "low-bit.md", "own-rule.md", "tutorial.md"}
+LEAVE_OUT_IMPORTS = {"evolutional-dropout.md", "rules.md"}
+BRIEFLY = ["--trainer.max_epochs", "1", *QUIET.split()]
 
 
-def blocks(page):
-    return re.findall(r"```python\n(.*?)```", (DOCS / page).read_text(encoding="utf-8"), re.S)
+@pytest.fixture
+def readers_project(monkeypatch):
+    work_offline(monkeypatch)
+    monkeypatch.setitem(sys.modules, "my_project", manual_support)
+    write_readers_files()
+
+
+def run_python_of(page):
+    names = readers_objects()
+    if page in LEAVE_OUT_IMPORTS:
+        exec("from lightning.pytorch import Trainer; from lightning_sdr import *", names)
+    for block in blocks(page):
+        exec(compile(block, page, "exec"), names)
+    return names
+
+
+def pages_with(contents, but=()):
+    return [page for page in PAGES if contents(page) and page not in but]
+
+
+@pytest.mark.parametrize("page", pages_with(blocks, but=CHECKED_CLOSELY))
+def test_the_python_runs(page, readers_project):
+    run_python_of(page)
+
+
+def needs_only_the_readers_files(arguments):
+    small = {"quickstart", "my_project.Net", "logistic-libsvm", "parity", "--ckpt_path"}
+    return bool(small & set(arguments))
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*is longer than the run of 1 epochs")
+@pytest.mark.parametrize("page", pages_with(commands, but={"tutorial.md", "results.md"}))
+def test_the_commands_run_or_if_they_need_a_download_are_planned(
+    page, readers_project, monkeypatch
+):
+    for arguments in commands(page):
+        if arguments[0] in ("predict", "export", "plot") and not Path(arguments[1]).exists():
+            run(f"fit {PHOTOS}")
+            shutil.copytree("runs/quickstart-image-folder/version_0", arguments[1])
+        if arguments[0] not in ("fit", "compare") or "--ckpt_path" in arguments:
+            main(arguments)
+        elif needs_only_the_readers_files(arguments):
+            main([*arguments, *BRIEFLY, *(["--seeds", "1"] if arguments[0] == "compare" else [])])
+        elif arguments[0] == "fit":
+            main([*arguments, "--print_config"])
+        else:
+            with monkeypatch.context() as patch:
+                patch.setattr(shutil, "which", lambda command: command)  # Slurm's.
+                patch.setattr(experiments, "compare", plan_only)
+                main(arguments)
+
+
+def plan_only(config, **options):
+    assert len(make_plan({"config": config, **options}).arms) > 1
+
+
+def test_the_readers_own_configs_train(readers_project, capsys):
+    recipe, rule = blocks("training.md", "yaml")
+    Path("net.yaml").write_text(recipe)
+    Path("rule.yaml").write_text(rule)
+    command = re.search("for: lightning-sdr (.*)", recipe)[1]
+    assert "sdr/sigma_mean" in rows_of(f"{command} {' '.join(BRIEFLY)}", capsys)
+    rows = rows_of(f"fit --config quickstart --config rule.yaml {' '.join(BRIEFLY)}", capsys)
+    entry = torch.load(rows["checkpoint"])["callbacks"]["WeightNoiseCallback"]
+    assert entry["perturbed"]
+    assert not any("classifier" in name for name in entry["perturbed"])
+
+
+@pytest.mark.slow
+def test_the_first_tutorial_comes_out_as_it_says():
+    names = run_python_of("first-steps.md")
+    assert names["trainer"].callback_metrics["val_acc"] > 0.9
+    assert names["noise"].summary()["noise_to_weight"] == pytest.approx(0.3, abs=0.03)
+    assert "keep the baseline, plain" in names["first"].advice
+    assert names["second"].advice.startswith("With 2-bit weights: Use rounding.")
+    assert "WeightNoiseCallback(rule=Rounding(bits=2))" in names["second"].advice
+
+
+def test_the_readme_leads_to_every_page():
+    linked = set(re.findall(r"\(docs/([\w-]+\.md)", PAGES["README.md"]))
+    assert {page.name for page in REPOSITORY.glob("docs/*.md")} - linked == {"api.md"}
 
 
 def test_a_trained_model_becomes_a_three_bit_file():
-    names = {}
-    for block in blocks("low-bit.md"):
-        exec(block, names)
+    names = run_python_of("low-bit.md")
     assert names["accuracy"] > 0.9
     weights = sum(parameter.numel() for parameter in names["model"].parameters())
     # Three bits a weight, one more for each group's float32 scale, and the biases.

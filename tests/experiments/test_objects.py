@@ -1,6 +1,7 @@
 """Comparisons of a user's own objects: factories, and callbacks as arms."""
 
 import inspect
+import warnings
 from pathlib import Path
 
 import pytest
@@ -10,7 +11,7 @@ from lightning.pytorch.callbacks import Callback, ModelCheckpoint, TQDMProgressB
 from lightning.pytorch.loggers import CSVLogger
 from torch.utils.data import DataLoader
 
-from lightning_sdr import RelativeNoise, StochasticDeltaRule, WeightNoiseCallback
+from lightning_sdr import RelativeNoise, Rounding, StochasticDeltaRule, WeightNoiseCallback
 from lightning_sdr.experiments import compare
 from lightning_sdr.experiments.plan.options import option_names
 from tests.experiments.own_code import Points, Regressor, Sums, Walker
@@ -57,6 +58,24 @@ def test_the_advised_lines_make_the_arms_callback_again(with_objects):
         pasted[arm["name"]] = made["callbacks"]
     again = with_objects(arms=pasted, output="pasted")
     assert again.results["measures"] == done.results["measures"]
+
+
+def test_the_advised_lines_have_no_argument_that_the_user_does_not_need(with_objects):
+    arms = {"own": [WeightNoiseCallback(Rounding(bits=2))]}
+    (own,) = with_objects(arms=arms).results["arms"]
+    assert "[WeightNoiseCallback(rule=Rounding(bits=2))]" in own["usage"]
+    named = with_objects(arms=["rounding"], bits=[3]).results["arms"][-1]
+    assert "[WeightNoiseCallback(rule=Rounding(bits=3))]" in named["usage"]
+
+
+def test_a_warning_that_every_run_repeats_is_shown_once(with_objects):
+    class Grumbler(Callback):
+        def on_train_start(self, trainer, module):
+            warnings.warn("The same again.", stacklevel=1)
+
+    with pytest.warns(UserWarning, match="The same again") as shown:
+        with_objects(arms={"grumbling": Grumbler()}, seeds=2)
+    assert len(shown) == 1
 
 
 def test_noise_among_the_trainers_callbacks_becomes_an_arm(with_objects, regress, events):
@@ -128,6 +147,6 @@ def test_a_trainer_in_place_of_its_arguments_is_refused():
 
 
 def test_every_option_is_an_argument_and_is_documented():
-    manual = (Path(__file__).parents[2] / "docs" / "compare.md").read_text(encoding="utf-8")
+    manual = (Path(__file__).parents[2] / "docs/compare-reference.md").read_text(encoding="utf-8")
     assert list(inspect.signature(compare).parameters) == option_names("python")
     assert [name for name in option_names("flag") if f"`{name}`" not in manual] == []
