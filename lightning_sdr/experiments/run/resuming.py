@@ -29,7 +29,7 @@ class SameBatches(Callback):
     @override
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         seed = derive_seed(self._seed, "batches", trainer.current_epoch, -1)
-        seed_global_generator(seed, pl_module.device)
+        seed_global_generator(seed, pl_module.device, rnn_dropout=True)
         random.seed(seed)
         np.random.seed(seed % 2**32)
         # Lightning made the first iterator long before, with whatever state there was then. A
