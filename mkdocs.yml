@@ -32,7 +32,10 @@ plugins:
           paths: [.]
           options:
             extensions: [docs/tools/compare_signature.py]
-            filters: ["!^_"]
+            filters:
+              - "!^_"
+              # What only the engine and Lightning call.
+              - "!^(check|begin|figures|draws_as_deployed|describe|uses|rule_for|.*_all|backward)$"
             heading_level: 3
             members_order: source
             merge_init_into_class: true

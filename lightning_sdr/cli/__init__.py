@@ -50,5 +50,5 @@ def _usage() -> str:
     rows = "\n".join(f"  {name:<9} {text}" for name, text in _COMMANDS.items())
     return (
         f"usage: lightning-sdr COMMAND [--help] ...\n\n{rows}\n\n"
-        "Start with: lightning-sdr fit --config quickstart --config sdr"
+        "Start with: lightning-sdr fit --config quickstart --config evolutional-dropout"
     )

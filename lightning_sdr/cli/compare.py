@@ -3,6 +3,7 @@
 import argparse
 from collections.abc import Sequence
 from dataclasses import fields
+from difflib import get_close_matches
 from typing import Any
 
 from lightning_sdr import experiments
@@ -67,11 +68,20 @@ def _slurm(entries: list[str]) -> dict[str, Any]:
     }
 
 
+def _refuse_misspelt_options(words: list[str]) -> None:
+    """The configs' parser gets these words next, and could suggest only its own options."""
+    for flag in (word.partition("=")[0] for word in words if word.startswith("--")):
+        near = get_close_matches(flag[2:], option_names("flag"), 1, 0.8)
+        if near and "." not in flag and flag != "--model":  # It is close to --mode.
+            raise ValueError(f"{flag} is not an option; did you mean --{near[0]}?")
+
+
 def main(argv: Sequence[str]) -> None:
     try:
         parsed, config = _parser().parse_known_args(argv)
     except argparse.ArgumentError as error:
         raise ValueError(f"{error}.") from None
+    _refuse_misspelt_options(config)
     options = vars(parsed)
     if len(options.get("seeds", ())) == 1:
         options["seeds"] = options["seeds"][0]

@@ -19,7 +19,7 @@ from lightning.pytorch import (
 from lightning.pytorch.cli import LightningCLI, instantiate_class
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
-from lightning_sdr._checks import check_integer, check_number
+from lightning_sdr._checks import check_integer
 from lightning_sdr.callbacks.internals import saving_hyperparameters
 from lightning_sdr.recipes.checkpoints import AtomicCheckpointIO
 from lightning_sdr.recipes.errors import ConfigError
@@ -53,7 +53,7 @@ def build(
         parsed = parser.parse_object(deepcopy(settings))
         seed = parsed["seed_everything"] if seed is None else seed
         if seed is not False:
-            check_number("seed_everything", seed, 0, 2**32 - 1)
+            check_integer("seed_everything", seed, 0, 2**32 - 1)
             seed_everything(seed, workers=True, verbose=False)
         made = parser.instantiate(
             parsed,
