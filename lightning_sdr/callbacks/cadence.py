@@ -33,7 +33,7 @@ class Cadence:
             every_n_steps = check_integer("every_n_steps", every_n_steps, 1)
         self._every_n_steps = every_n_steps
         self._start_step = check_integer("start_step", start_step, 0)
-        self._batch_index = 0
+        self._batch_index = self._steps_before_batch = self.repeats = 0
         self._steps: list[int] = []
         self._batches_done: list[int] = []
 
@@ -63,7 +63,7 @@ class Cadence:
             self._batches_done = [0] * count
 
     def begin_batch(self, batch_index: int) -> None:
-        self._batch_index = batch_index
+        self._batch_index, self._steps_before_batch = batch_index, self.steps
         if batch_index == 0:
             self._batches_done = [0] * len(self._steps)
 
@@ -72,6 +72,7 @@ class Cadence:
         missing = optimizer + 1 - len(self._steps)  # Optimisers may be added during a run.
         self._steps += [0] * missing
         self._batches_done += [0] * missing
+        self.repeats += self._steps[optimizer] == self.steps > self._steps_before_batch
         self._steps[optimizer] += 1
         if self._every_n_steps is not None:
             return self._steps[optimizer] % self._every_n_steps == 0
@@ -82,8 +83,10 @@ class Cadence:
         return done * self._per_epoch // batches > before * self._per_epoch // batches
 
     def state_dict(self) -> dict[str, Any]:
-        return {"steps": list(self._steps), "batches_done": list(self._batches_done)}
+        counts = {"steps": list(self._steps), "batches_done": list(self._batches_done)}
+        return counts | ({"repeats": self.repeats} if self.repeats else {})
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._steps = list(state.get("steps", ()))
         self._batches_done = list(state.get("batches_done", ()))
+        self.repeats = state.get("repeats", 0)

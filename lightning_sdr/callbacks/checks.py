@@ -72,6 +72,12 @@ def _overriders(trainer: Trainer, hook: str) -> Iterator[object]:
             yield owner
 
 
+def code_follows_steps(trainer: Trainer) -> bool:
+    """Whether the user's code goes on after an optimiser's step, within the batch."""
+    manual = not trainer.lightning_module.automatic_optimization
+    return manual or any(True for _ in _overriders(trainer, "optimizer_step"))
+
+
 def others_may_undo_writes(trainer: Trainer) -> bool:
     """Whether code runs after backward that could put back weights it saved during the draw."""
     manual = not trainer.lightning_module.automatic_optimization

@@ -35,7 +35,7 @@ class NoisyFit:
         engine.rule.begin(run_length(trainer, position))
         engine.clock.epochs, engine.clock.progress = trainer.current_epoch, position.progress
         engine.watchful, engine.may_wait = checks.others_may_undo_writes(trainer), True
-        statistics.begin_run(engine.model)
+        statistics.begin_run(engine.model, position)
         client = Client(engine, self._draw, self._before_step, self._end_batch)
         self._leave = StepGuard.join(trainer, client)
 
@@ -49,7 +49,7 @@ class NoisyFit:
         trainer, clock, rule = self._trainer, self._engine.clock, self._engine.rule
         position = Position.of(trainer, batch_index)
         clock.step, clock.epochs = self._cadence.steps, position.epochs
-        clock.progress = position.progress
+        clock.progress, clock.repeats = position.progress, self._cadence.repeats
         # These counters also repeat a batch's draw when a save fell inside that batch.
         self._key = (trainer.current_epoch, batch_index, clock.step)
         self._trained_to = batch_index + 1

@@ -1,6 +1,8 @@
 """Which batches count towards BatchNorm's running statistics. None is ever run again."""
 
 import math
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
@@ -34,20 +36,43 @@ class Statistics:
         self._before: list[tuple[_NormBase, list[Tensor]]] = []
         self._share = 0.0
         self._settled: int | None = None
-        self.distorted = False
+        # A finished run may be lengthened: where its present stretch began, and where one ends.
+        self._begun = self._end = 0
+        self._momenta: dict[_NormBase, float | None] = {}
+        self._counters: list[int] = []
+        self.distorted = self._ran = False
 
-    def begin_run(self, model: nn.Module) -> None:
+    def state_dict(self) -> dict[str, Any]:
+        return {"settled": [self._begun, self._end]} if self._end else {}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._begun, self._end = state.get("settled", (0, 0))
+
+    def begin_run(self, model: nn.Module, position: Position) -> None:
         self._layers, self._before, self.distorted = running_norms(model), [], False
-        self._settled = None
+        self._momenta = {layer: layer.momentum for layer in self._layers}
+        self._settled, self._counters, self._ran = None, self._versions(), False
+        if not position.done:
+            self._begun = self._end = 0
 
-    def _training(self) -> list[_NormBase]:
-        return [layer for layer in self._layers if layer.training]
+    def _versions(self) -> list[int]:
+        counters = (layer.num_batches_tracked for layer in self._layers)
+        return [counter._version for counter in counters if counter is not None]
+
+    def _training(self) -> bool:
+        # A step may leave the model in evaluation mode, and switch back when it next begins.
+        return self._ran or any(layer.training for layer in self._layers)
 
     def settles(self, position: Position) -> bool:
         """Return whether this batch is among the last, noise-free ones, and weigh it if so."""
-        count = min(self._settle_batches, position.total * _LARGEST_SHARE)
+        before, self._counters = self._counters, self._versions()
+        self._ran = before != self._counters
+        if position.done >= self._end:
+            self._begun = self._end
+        count = min(self._settle_batches, (position.total - self._begun) * _LARGEST_SHARE)
         if position.left > math.ceil(count) or not self._training():
             return False
+        self._end = int(position.total)
         if self.distorted:
             self._settled = 0
         elif self._settled is None:  # A resumed run may begin among these batches.
@@ -72,7 +97,7 @@ class Statistics:
     def end_batch(self) -> None:
         for layer, old in self._before:
             if self._share:
-                _raise_share(layer, old, self._share)
+                _raise_share(layer, old, self._share, self._momenta[layer])
             else:
                 torch._foreach_copy_(_statistics(layer)[:2], old[:2])
         self._before = []
@@ -97,13 +122,15 @@ def _statistics(layer: _NormBase) -> list[Tensor]:
     return [buffer for buffer in buffers if buffer is not None]
 
 
-def _raise_share(layer: _NormBase, old: list[Tensor], share: float) -> None:
+def _raise_share(layer: _NormBase, old: list[Tensor], share: float, usual: float | None) -> None:
     mean, variance, count = _statistics(layer)
     passes = (count - old[2]).clamp(min=1)  # InstanceNorm does not count.
     if layer.momentum is None:
         taken = passes / count.clamp(min=1)
     elif layer.momentum:
         taken = 1 - (1 - layer.momentum) ** passes
+    elif usual:  # SAM sets the momentum to 0 for its second pass.
+        taken = torch.full_like(passes, usual, dtype=mean.dtype)
     else:
         return
     gain = (share / taken).clamp(min=1)

@@ -16,7 +16,7 @@ from torch.optim.optimizer import (
 )
 from typing_extensions import override
 
-from lightning_sdr.callbacks import internals, patches
+from lightning_sdr.callbacks import checks, internals, patches
 from lightning_sdr.callbacks.base import PortableCallback
 from lightning_sdr.sdr.engine import Engine, Ids
 from lightning_sdr.sdr.optimizers import parameter_ids
@@ -59,6 +59,7 @@ class StepGuard(PortableCallback):
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
         self._automatic = trainer.lightning_module.automatic_optimization
+        self._code_follows_steps = checks.code_follows_steps(trainer)
         self._clients: list[Client] = []
         self._wrapped: list[Optimizer] = []
         self._unlisted: dict[int, int] = {}
@@ -91,8 +92,10 @@ class StepGuard(PortableCallback):
 
     def _training_step(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self._wrap_optimizers()
-        for client in self._clients:
+        # The learning-rate finder runs batches of its own, with all callbacks taken out.
+        for client in self._clients if self._in_batch else ():
             client.engine.restore()
+            client.engine.mend_write_backs()
             client.draw()
         return method(*args, **kwargs)
 
@@ -130,7 +133,7 @@ class StepGuard(PortableCallback):
     def _gradients_ready(self, stepper: _Stepper) -> None:
         for client in self._clients:
             client.engine.restore(stepper.ids)
-            client.engine.undo_write_backs(stepped=self._steps_ended > 0)
+            client.engine.mend_write_backs()
         if not self._automatic:
             # GradScaler leaves the scale here for a fused optimiser.
             scale = getattr(stepper.optimizer, "grad_scale", None)
@@ -162,6 +165,10 @@ class StepGuard(PortableCallback):
         self._steps_ended += stepped
         if stepped and all(outer.index != index for outer in self._running):
             self._counted.discard(index)
+        for client in self._clients:
+            if stepped and not self._code_follows_steps:
+                client.engine.drop_trails()
+            client.engine.accept_weights()
 
     def _on_step(
         self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -183,6 +190,8 @@ class StepGuard(PortableCallback):
         if not self._in_batch:
             return method(*args, **kwargs)
         stepper, steps_ended = self._identify(optimizer), self._steps_ended
+        for client in self._clients:
+            client.engine.mend_write_backs()
         resumes = [client.engine.pause(stepper.ids) for client in self._clients]
         self._running.append(stepper)
         if name == "step":
@@ -205,7 +214,7 @@ class StepGuard(PortableCallback):
 
     @override
     def on_train_batch_start(self, *_: Any, **__: Any) -> None:
-        self._end_batch()
+        self._conclude()
         self._in_batch = True
         self._wrap_optimizers()
 
@@ -231,11 +240,15 @@ class StepGuard(PortableCallback):
     def _end_batch(self, *_: Any, **__: Any) -> None:
         if self._in_batch:
             self._in_batch, self._running, self._counted = False, [], set()
-            stepped, self._steps_ended = self._steps_ended > 0, 0
             with ExitStack() as each_even_after_an_error:
                 for client in self._clients:
                     each_even_after_an_error.callback(client.end_batch)
-                    each_even_after_an_error.callback(client.engine.end_step, stepped=stepped)
+                    each_even_after_an_error.callback(client.engine.end_step)
 
-    on_train_batch_end = on_validation_start = on_train_epoch_end = _end_batch
-    on_train_end = on_exception = _end_batch
+    def _conclude(self, *_: Any, **__: Any) -> None:
+        self._end_batch()
+        for client in self._clients:
+            client.engine.conclude()
+
+    on_train_batch_end = on_exception = _end_batch
+    on_validation_start = on_train_epoch_end = on_train_end = _conclude

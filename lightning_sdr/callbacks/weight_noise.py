@@ -137,12 +137,13 @@ class WeightNoiseCallback(PortableCallback):
             noise = self._engine.state_dict() | {"epoch": int(self._engine.clock.epochs)}
             if self._saves_rule:
                 noise |= {"rule": self.rule.describe(), "perturbed": self._engine.perturbed_names()}
-        return noise | self._cadence.state_dict()
+        return noise | self._cadence.state_dict() | self._statistics.state_dict()
 
     @override
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         check_state(state_dict)
         self._cadence.load_state_dict(state_dict)
+        self._statistics.load_state_dict(state_dict)
         # The Tuner saves a callback that has not met the parameters yet.
         self._loaded = state_dict if "seed" in state_dict and self._fits(state_dict) else None
         if self._engine is not None:

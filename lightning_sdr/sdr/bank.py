@@ -52,7 +52,9 @@ class Bank:
         self.everything = range(len(slots))
         self.held: set[int] = set()
         self.kept = [self._room_for_mean(slot) for slot in slots]
-        self.tripwire = Tripwire(self.parameters, not (kind.groups or kind.wrapped))
+        self.has_values = not (kind.groups or kind.wrapped)
+        wandering = {at for at, slot in enumerate(slots) if slot.wanders}
+        self.tripwire = Tripwire(self.parameters, self.has_values, wandering)
         self._masked: set[int] = set()
         self._cached: dict[tuple[int, ...], Weights] = {}
         self._padding: dict[int, int] = {}

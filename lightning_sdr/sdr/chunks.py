@@ -66,6 +66,10 @@ class Chunk:
         """How much of the buffer is used, in whole words."""
         return -(-self.pieces[-1].end // WORD) * WORD if self.pieces else 0
 
+    def views_of(self, buffer: Tensor) -> list[Tensor]:
+        pairs = zip(self.pieces, self.views, strict=True)
+        return [buffer[piece.begin : piece.end].view_as(view) for piece, view in pairs]
+
     def of(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         return [tensors[at][place] if place else tensors[at] for at, place, _, _, _ in self.pieces]
 

@@ -15,6 +15,7 @@ class Clock:
     Attributes:
         seed: The same on every process.
         step: Optimiser steps taken so far.
+        repeats: How many of those were not the first of their batch.
         epochs: Epochs done, with the present one's share where its length is known.
         progress: The share of the run that is done, or None if its end is unknown.
         draw: Names the present draw, with the seed and the rank.
@@ -25,6 +26,7 @@ class Clock:
     epochs: float = 0
     progress: float | None = None
     draw: str = ""
+    repeats: int = 0
 
 
 @dataclass(frozen=True)

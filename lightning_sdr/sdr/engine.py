@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.autograd.grad_mode import _unsafe_preserve_version_counter
 
-from lightning_sdr.sdr import rule_calls, shipped, state
+from lightning_sdr.sdr import rule_calls, shipped, state, write_backs
 from lightning_sdr.sdr.aliases import Aliases
 from lightning_sdr.sdr.bank import Bank, Kind
 from lightning_sdr.sdr.context import Clock
@@ -18,10 +18,10 @@ from lightning_sdr.sdr.leaks import DerivedWeights, MeansInStateDict
 from lightning_sdr.sdr.rule_calls import Parts, untracked
 from lightning_sdr.sdr.selection import Fingerprint, Selection, Slot
 from lightning_sdr.sdr.streams import is_readable
+from lightning_sdr.sdr.write_backs import Trail
 
 # Draws whose values are all read back, to find masks and other people's writes.
 _FIRST_AUDITS, _AUDIT_EVERY = 4, 100
-_BEYOND_CHANCE = 12
 
 Ids = Collection[int] | None
 
@@ -30,7 +30,7 @@ class Engine:
     """Where a method takes `ids`, those of some parameters, None means all of them.
 
     Attributes:
-        watchful: Audit every draw, as others are likely to write to the weights in a step.
+        watchful: Audit and copy every draw, as others are likely to write to the weights in a step.
         may_wait: Audits may wait for an accelerator.
     """
 
@@ -42,7 +42,8 @@ class Engine:
         self.watchful = self.may_wait = False
         self.slots: list[Slot] | None = None
         self._sampled = self._draws = 0
-        self._erased: list[str] = []
+        self._erased: set[str] = set()
+        self._lost: list[str] = []
         self._forget_layout()
 
     def _forget_layout(self) -> None:
@@ -51,7 +52,8 @@ class Engine:
         self._fingerprint: Fingerprint | None = None
         self._derived = DerivedWeights(nn.Module())
         self._hook = MeansInStateDict(None, (), {})
-        self._drawn: Parts = []
+        self._trails: dict[tuple[Bank, int], Trail] = {}
+        self._has_drawn = False
 
     def __getstate__(self) -> dict[str, Any]:
         # Pickling would part the banks' views from the memory that they share.
@@ -74,7 +76,7 @@ class Engine:
 
     def release(self) -> None:
         """Free everything but the rule's state."""
-        self.restore()
+        self.conclude()
         self._forget_layout()
 
     def reset(self) -> None:
@@ -137,11 +139,32 @@ class Engine:
         """Perturb the weights. A parameter's draw depends on the seed, the rank and `key` alone."""
         self._check_not_held()
         self.refresh()
+        if not self._has_drawn and self.rule.uses("deploy"):
+            self._mark_as_shipped(self.perturbed_names())
+        self._has_drawn = True
         rank = torch.distributed.get_rank() if torch.distributed.is_initialized() else 0
         self.clock.draw = "/".join(map(str, (self.clock.seed, rank, *key)))
         self._draws += 1
-        self._drawn = self.parts()
-        self._hold(self._drawn, rule_calls.perturb)
+        self._hold_draw(self.parts())
+
+    def _mark_as_shipped(self, names: Sequence[str]) -> None:
+        named = set(names)
+        for slot in self.slots or ():
+            slot.ships_changed |= slot.name in named
+
+    def _hold_draw(self, parts: Parts) -> None:
+        self._hold(parts, rule_calls.perturb)
+        if self.watchful and self.may_wait:
+            with untracked():
+                for bank, positions in parts:
+                    self._follow(bank, positions if bank.has_values else ())
+
+    def _follow(self, bank: Bank, positions: Sequence[int]) -> None:
+        for at in positions:
+            weight = bank.parameters[at]
+            self._trails[bank, at] = Trail(
+                bank.slots[at].name, weight, bank.kept[at], weight.clone()
+            )
 
     @contextmanager
     def deployed(self) -> Iterator[None]:
@@ -152,7 +175,7 @@ class Engine:
             self._hold(shipped.still_exact(self.parts()), rule_calls.deploy)
             yield
         finally:
-            self.restore()
+            self.conclude()
 
     def _hold(self, parts: Parts, change: Callable[[Bank, Sequence[int]], None]) -> None:
         due = self._draws <= _FIRST_AUDITS or self._draws % _AUDIT_EVERY == 0
@@ -188,11 +211,10 @@ class Engine:
         """Put μ back, bit for bit, and return where it was away."""
         if not self.held or not (parts := self._held(ids)):
             return []
-        erased: list[str] = []
         with untracked():
             try:
-                for bank, positions in () if self._erased else parts:
-                    erased += self._lost_writes(bank, positions)
+                for bank, positions in parts:
+                    self._note_lost_writes(bank, positions)
             finally:
                 for bank, positions in parts:
                     bank.put_back(positions)
@@ -201,44 +223,59 @@ class Engine:
             self._reshard()
         torch.clear_autocast_cache()
         self._derived.refresh()
-        if erased:
-            self._erased = erased
-            warnings.warn(
-                f"{erased[0]!r} was written to while it held noise, and restoring μ erased that; "
-                "write to it before training_step or after the optimiser's step, or pass "
-                f"exclude={erased[:3]}.",
-                stacklevel=2,
-            )
         return parts
 
-    def _lost_writes(self, bank: Bank, positions: Sequence[int]) -> list[str]:
-        if not (touched := bank.tripwire.touched(positions)):
-            return []
-        self.watchful = True
-        return [
-            bank.slots[at].name
-            for at in touched
-            if not (bank.tripwire.is_back(at) or bank.holds_mean(at))
-        ]
+    def _note_lost_writes(self, bank: Bank, positions: Sequence[int]) -> None:
+        for at in bank.tripwire.touched(positions):
+            self.watchful, name = True, bank.slots[at].name
+            if name in self._erased or bank.tripwire.is_back(at) or bank.holds_mean(at):
+                continue
+            if not (self.may_wait and bank.has_values):
+                self._lost.append(name)
+                continue
+            written = bank.parameters[at].clone()
+            if (bank, at) not in self._trails:
+                bank.parameters[at].copy_(bank.kept[at])
+                rule_calls.perturb(bank, [at])
+                self._follow(bank, [at])
+            trail = self._trails[bank, at]
+            trail.erased = written.sub_(trail.draw).nan_to_num_(0, 0, 0)
 
-    def undo_write_backs(self, *, stepped: bool) -> None:
-        """Somebody who saved a draw and copied it back after `restore` meant to go back to μ."""
+    def _loose_trails(self) -> list[Trail]:
+        return [trail for (bank, at), trail in self._trails.items() if at not in bank.held]
+
+    def mend_write_backs(self) -> None:
         with untracked():
-            found = [
-                (bank, at)
-                for bank, positions in (self._drawn if self.watchful else ())
-                for at in bank.tripwire.holding_draw([p for p in positions if p not in bank.held])
-            ]
-            noisy = sum(int((bank.parameters[at] != bank.kept[at]).sum()) for bank, at in found)
-            # An optimiser's step may land a few low-precision weights on their draw by chance.
-            if noisy >= (_BEYOND_CHANCE if stepped else 1):
-                for bank, at in found:
-                    bank.put_back([at])
+            write_backs.mend(self._loose_trails())
 
-    def end_step(self, *, stepped: bool) -> None:
+    def accept_weights(self) -> None:
+        """An optimiser has run at μ, so whatever it wrote is free of noise."""
+        with untracked():
+            for trail in self._loose_trails():
+                trail.mark()
+
+    def drop_trails(self) -> None:
+        """Keep only those of erased changes, which their author may yet take back."""
+        self._trails = {key: t for key, t in self._trails.items() if t.erased is not None}
+
+    def end_step(self) -> None:
         self.restore()
-        self.undo_write_backs(stepped=stepped)
-        self._drawn = []
+        self.mend_write_backs()
+        self.drop_trails()
+
+    def conclude(self) -> None:
+        """Nobody will take back a change any more, so say which were lost."""
+        self.end_step()
+        lost = self._lost + [trail.name for trail in self._trails.values()]
+        self._lost, self._trails, is_first = [], {}, not self._erased
+        self._erased.update(lost)
+        if lost and is_first:
+            warnings.warn(
+                f"{lost[0]!r} was written to while it held noise, and restoring μ erased that; "
+                "write to it before training_step or after the optimiser's step, or pass "
+                f"exclude={lost[:3]}.",
+                stacklevel=2,
+            )
 
     def pause(self, ids: Ids) -> Callable[[], None]:
         """Put μ back for a while. The result repeats the draw, around whatever μ is by then."""
@@ -251,7 +288,7 @@ class Engine:
             if parts and not any(bank.held.intersection(some) for bank, some in parts):
                 self._reshard()
                 with _unsafe_preserve_version_counter(parameters):
-                    self._hold(parts, rule_calls.perturb)
+                    self._hold_draw(parts)
                 for bank, _ in parts:
                     bank.tripwire.accept_versions()
 
@@ -265,17 +302,16 @@ class Engine:
             self.draw("sampled", self._sampled)
             yield
         finally:
-            self.restore()
-            self._drawn = []
+            self.conclude()
 
     def perturbed_names(self) -> list[str]:
         return [slot.name for slot in self.slots or () if self.selection.is_active(slot)]
 
     def sigma(self) -> dict[str, torch.Tensor]:
         slots = self.refresh()
-        live = rule_calls.sigmas(self.banks)
-        resting = {s.name: state.stored(s, "sigma") for s in slots if "sigma" in s.context.state}
-        sigma = resting | live
+        stored = (s for s in slots if self.rule.stores_sigma and "sigma" in s.context.state)
+        sigma = {slot.name: state.stored_sigma(slot) for slot in stored}
+        sigma |= rule_calls.sigmas(self.banks)
         return {slot.name: sigma[slot.name] for slot in slots if slot.name in sigma}
 
     def summary(self) -> dict[str, float]:
@@ -287,10 +323,15 @@ class Engine:
         slots = self.refresh()
         epoch = self.clock.epochs if self.clock.epochs % 1 else int(self.clock.epochs)
         counters = {"seed": self.clock.seed, "draws": self._sampled, "epoch": epoch}
-        return {"version": state.FORMAT_VERSION, **counters, **state.dump_slots(slots)}
+        saved = state.dump_slots(slots, with_sigma=self.rule.stores_sigma)
+        if self.rule.uses("deploy"):
+            saved["perturbed"] = self.perturbed_names()
+        return {"version": state.FORMAT_VERSION, **counters, **saved}
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         state.check_state(saved)
         state.load_slots(self.select(), saved, needs_state=self.rule.uses("initial_state"))
         self.clock.seed, self.clock.epochs = saved["seed"], saved["epoch"]
         self._sampled = saved["draws"]
+        if self.rule.uses("deploy"):
+            self._mark_as_shipped(saved.get("perturbed", ()))

@@ -108,6 +108,10 @@ def sigmas(banks: Sequence[Bank]) -> dict[str, Tensor]:
     for bank in banks:
         parts = {at: bank.own_part(sigma, at) for at, _, sigma in _sigmas(bank)}
         for at, slot in enumerate(bank.slots):
+            stored = slot.context.state.get("sigma") if bank.rule.stores_sigma else None
+            if stored is not None and bank.has_values and stored.shape != slot.context.shape:
+                # Users may edit a stored σ, so each weight needs its own.
+                parts[at] = slot.context.state["sigma"] = parts[at].clone()
             if at not in parts and bank.rule.uses("sigma") and not bank.kept[at].numel():
                 parts[at] = bank.kept[at].float()  # An empty shard.
             if at in parts:

@@ -1,7 +1,7 @@
 """Which parameters get noise, followed through freezing, pruning, tying and moves."""
 
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
 from operator import attrgetter, methodcaller
@@ -28,6 +28,8 @@ class Slot:
     Attributes:
         started: Whether `context.state` has been made or loaded.
         on_shards: Whether that state is this process's part alone.
+        wanders: It is an RNN's, which cuDNN's `flatten_parameters` moves at every call.
+        ships_changed: It was trained for a rule's deployed values, and freezing does not end that.
     """
 
     parameter: nn.Parameter
@@ -36,6 +38,8 @@ class Slot:
     padding_row: int | None = None
     started: bool = False
     on_shards: bool = False
+    wanders: bool = False
+    ships_changed: bool = False
 
     @property
     def name(self) -> str:
@@ -73,6 +77,7 @@ def _all_parameters(model: nn.Module, clock: Clock) -> list[Slot]:
                 id(parameter), Slot(parameter, WeightContext(names[0], shape, clock))
             )
             slot.names += names
+            slot.wanders |= isinstance(module, nn.RNNBase)
             if unpruned == "weight" and len(shape) > 1:
                 slot.context.transposed_groups = _transposed_groups(module, parameter)
                 if isinstance(module, nn.Embedding | nn.EmbeddingBag):
@@ -95,7 +100,9 @@ class Selection:
         """Whether the parameter is perturbed as things stand."""
         parameter = slot.parameter
         dense = not is_lazy(parameter) and parameter.layout == torch.strided
-        wanted = parameter.requires_grad or self.frozen
+        wanted = parameter.requires_grad or self.frozen or slot.ships_changed
+        if self.rule.uses("deploy") and is_a(parameter, "IntxUnpackedToInt8Tensor"):
+            return False  # torchao has already rounded it.
         return wanted and dense and parameter.numel() > 0 and parameter.dim() >= self.rule.min_dims
 
     def _matches(self, model: nn.Module, clock: Clock, *, required: bool) -> list[Slot]:
@@ -134,7 +141,7 @@ class Selection:
         by_name = {slot.name: slot for slot in previous}
         for slot in slots:
             if old := by_identity.get(id(slot.parameter), by_name.get(slot.name)):
-                slot.context.early = old.context.early
+                slot.context.early, slot.ships_changed = old.context.early, old.ships_changed
                 if old.context.shape == slot.context.shape or not old.context.shape:
                     slot.context.state = old.context.state
                     slot.started, slot.on_shards = old.started, old.on_shards
@@ -169,17 +176,33 @@ class Selection:
                     "unfrozen; pass frozen=True to perturb them as they are."
                 )
         selected = {id(slot.parameter) for slot in wanted}
-        if observed := [
-            repr(plain_name(path))
+        owners = {
+            repr(plain_name(path)): module
             for path, module in model.named_modules()
             if not selected.isdisjoint(map(id, module.parameters(recurse=False)))
-            and any(map(_observes_weights, module.named_children()))
+        }
+        derived = [name for name, module in owners.items() if _derives_its_weight(module)]
+        if derived and self.rule.uses("deploy"):
+            yield (
+                f"The weights of {some_names(derived)} are computed from other parameters, so "
+                "they will not lie on the grid; remove the parametrisation, or exclude them."
+            )
+        if observed := [
+            name
+            for name, module in owners.items()
+            if any(map(_observes_weights, module.named_children()))
         ]:
             yield (
                 f"The quantisation observers of {some_names(observed)} will record the perturbed "
                 "weights, so their scales will be off; exclude those layers, or train for "
                 "quantisation with the rule Rounding instead."
             )
+
+
+def _derives_its_weight(module: nn.Module) -> bool:
+    hooks = module._forward_pre_hooks.values()
+    normed = any(is_a(hook, "WeightNorm") or is_a(hook, "SpectralNorm") for hook in hooks)
+    return normed or is_a(module, "ParametrizationList")
 
 
 def _observes_weights(child: tuple[str, nn.Module]) -> bool:
@@ -194,22 +217,26 @@ _values = methodcaller("values")
 class Fingerprint:
     """Notices when a selection is out of date. It runs every step, so its loops are C's."""
 
-    def __init__(self, model: nn.Module, slots: Iterable[Slot]) -> None:
+    def __init__(self, model: nn.Module, slots: Sequence[Slot]) -> None:
         self._modules = list(model.modules())
         self._sharded = [module for module in self._modules if isinstance(module, FSDPModule)]
         parameters = [slot.parameter for slot in slots]
         self._lazy = list(filter(is_lazy, parameters))
         self._parameters = [p for p in parameters if not is_lazy(p) and p.layout == torch.strided]
+        moving = {id(slot.parameter) for slot in slots if slot.wanders}
+        self._wandering = [p for p in self._parameters if id(p) in moving]
+        self._settled = [p for p in self._parameters if id(p) not in moving]
         self._taken = self._take()
 
     def _take(self) -> list[object]:
         tables = list(filter(None, chain.from_iterable(map(_tables, self._modules))))
-        weights = map(shards.local, self._parameters) if self._sharded else self._parameters
+        weights = map(shards.local, self._settled) if self._sharded else self._settled
         return [
             *chain.from_iterable(tables),
             *map(id, chain.from_iterable(map(_values, tables))),
             *map(attrgetter("requires_grad"), self._parameters),
             *map(Tensor.untyped_storage, weights),
+            *map(attrgetter("device", "dtype", "shape"), self._wandering),
             *map(is_lazy, self._lazy),
         ]
 

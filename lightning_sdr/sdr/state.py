@@ -30,27 +30,29 @@ def spread_like(sigma: Tensor, shape: torch.Size, padding_row: int | None) -> Te
     return sigma.expand(shape)
 
 
-def stored(slot: Slot, key: str) -> Tensor:
-    value = slot.context.state[key]
+def stored_sigma(slot: Slot) -> Tensor:
+    sigma = slot.context.state["sigma"]
+    return shards.sharded_like(sigma, slot.parameter) if slot.on_shards else _spread(slot, sigma)
+
+
+def _spread(slot: Slot, sigma: Tensor) -> Tensor:
+    shape = slot.context.shape
+    return spread_like(sigma, shape, slot.padding_row) if shape else sigma
+
+
+def _saved(slot: Slot, value: Tensor) -> Tensor:
     if slot.on_shards:
-        return shards.sharded_like(value, slot.parameter)
-    if key == "sigma" and slot.context.shape:
-        return spread_like(value, slot.context.shape, slot.padding_row)
-    return value
+        value = shards.gathered(shards.sharded_like(value, slot.parameter))
+    return value.to("cpu", copy=True, memory_format=torch.contiguous_format)
 
 
-def _saved(slot: Slot, key: str) -> Tensor:
-    value = slot.context.state[key]
-    whole = shards.gathered(stored(slot, key)) if slot.on_shards else value
-    whole = whole.to("cpu", copy=True, memory_format=torch.contiguous_format)
-    if key == "sigma" and slot.context.shape:
-        return spread_like(whole, slot.context.shape, slot.padding_row)
-    return whole
-
-
-def dump_slots(slots: Sequence[Slot]) -> dict[str, Any]:
-    saved = {slot.name: {key: _saved(slot, key) for key in slot.context.state} for slot in slots}
-    sigma = {name: own.pop("sigma") for name, own in saved.items() if "sigma" in own}
+def dump_slots(slots: Sequence[Slot], *, with_sigma: bool) -> dict[str, Any]:
+    saved = {s.name: {key: _saved(s, v) for key, v in s.context.state.items()} for s in slots}
+    sigma = {
+        slot.name: _spread(slot, saved[slot.name].pop("sigma"))
+        for slot in slots
+        if with_sigma and "sigma" in slot.context.state
+    }
     others = {name: own for name, own in saved.items() if own}
     return {
         "sigma": sigma,

@@ -14,13 +14,13 @@ _TENSORS_A_TURN = 8
 _version = attrgetter("_version")
 
 
-def _sample(tensor: Tensor) -> Tensor:
+def sample_of(tensor: Tensor, size: int = _SAMPLE) -> Tensor:
     """View a few evenly spread elements."""
     count = tensor.numel()
     if not (tensor.is_contiguous() or is_dense(tensor)):
         return tensor[(0,) * tensor.dim()].view(1)
-    step = (count // _SAMPLE) | 1  # Odd, so that it does not keep to one column.
-    return tensor.as_strided([min(_SAMPLE, (count - 1) // step + 1)], [step])
+    step = (count // size) | 1  # Odd, so that it does not keep to one column.
+    return tensor.as_strided([min(size, (count - 1) // step + 1)], [step])
 
 
 def norms(tensors: Sequence[Tensor]) -> Tensor:
@@ -40,9 +40,11 @@ class Tripwire:
 
     Args:
         has_values: Whether the parameters' values can be looked at. Sharded ones' cannot.
+        wandering: Those for which a move to new memory is no write.
     """
 
-    def __init__(self, parameters: list[Tensor], has_values: bool) -> None:
+    def __init__(self, parameters: list[Tensor], has_values: bool, wandering: set[int]) -> None:
+        self._wandering = wandering
         self._parameters = parameters
         self._has_values = has_values
         self._armed = False
@@ -74,7 +76,7 @@ class Tripwire:
             self._turn += 1
             turns = math.ceil(len(positions) / _TENSORS_A_TURN)
             positions = positions[self._turn % turns :: turns]
-        self._samples.update((at, _sample(self._parameters[at]).clone()) for at in positions)
+        self._samples.update((at, sample_of(self._parameters[at]).clone()) for at in positions)
 
     def accept_versions(self) -> None:
         self._versions, self._storages = self._stamps()
@@ -83,7 +85,7 @@ class Tripwire:
         """Return those whose sample, and norm if it was taken, are exactly the draw's."""
         if not positions:
             return []
-        now = [_sample(self._parameters[at]) for at in positions]
+        now = [sample_of(self._parameters[at]) for at in positions]
         then = [self._samples[at] for at in positions]
         owners = [at for at, part in zip(positions, then, strict=True) for _ in range(len(part))]
         if measured := [at for at in positions if at in self._norms]:
@@ -101,8 +103,9 @@ class Tripwire:
         found = set(sampled).difference(self._unchanged(sampled))
         versions, storages = self._stamps()
         if versions != self._versions or storages != self._storages:
-            found.update(at for at in positions if versions[at] != self._versions[at])
-            found.update(at for at in positions if storages[at] is not self._storages[at])
+            moved = {at for at in positions if storages[at] is not self._storages[at]}
+            written = {at for at in positions if versions[at] != self._versions[at]}
+            found.update((moved | written) - (moved & self._wandering))
         return sorted(found)
 
     def is_back(self, at: int) -> bool:
@@ -112,13 +115,9 @@ class Tripwire:
         if at not in self._norms or (one_way and not self._has_norm(at, 0, 0)):
             return False
         slack = 4 * torch.finfo(parameter.dtype).eps
-        return _same(_sample(parameter), self._samples[at], slack, slack) and self._has_norm(
+        return _same(sample_of(parameter), self._samples[at], slack, slack) and self._has_norm(
             at, 1e-5 + slack / math.sqrt(parameter.numel()), slack
         )
 
     def _has_norm(self, at: int, rtol: float, atol: float) -> bool:
         return _same(norms([self._parameters[at]])[0], self._norms[at], rtol, atol)
-
-    def holding_draw(self, positions: Sequence[int]) -> list[int]:
-        """Return those that hold exactly their draw. Needs a thorough `arm`."""
-        return self._unchanged([at for at in positions if at in self._norms])

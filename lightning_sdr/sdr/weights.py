@@ -40,8 +40,13 @@ class Weights:
         if law not in self._streams:
             names = [context.name for context in self.contexts]
             self._streams[law] = stream_for(law, *self.packed, names)
-        sigmas = sigmas.copy()
+        sigmas, scratch, like = sigmas.copy(), self.packed[0], self.tensors[0]
         for at in self._cut:
             sigmas[at] = sigmas[at].expand_as(self.tensors[at])
         for chunk in self._streams[law].filled(self.contexts[0].clock.draw):
-            torch._foreach_addcmul_(chunk.of(self.tensors), chunk.of(sigmas), chunk.views)
+            if like.is_cpu or like.dtype == scratch.dtype:
+                torch._foreach_addcmul_(chunk.of(self.tensors), chunk.of(sigmas), chunk.views)
+            else:  # A GPU fuses a list's operations only if all its tensors have one dtype.
+                torch._foreach_mul_(chunk.views, chunk.of(sigmas))
+                noise = scratch[: chunk.size].to(like.dtype)
+                torch._foreach_add_(chunk.of(self.tensors), chunk.views_of(noise))

@@ -173,3 +173,37 @@ def test_a_failed_refresh_changes_nothing(batches, error):
     with pytest.raises(error):
         refresh_batch_norm(module, batches)
     assert_same(module.state_dict(), before)
+
+
+@pytest.mark.parametrize("through_a_checkpoint", [False, True])
+def test_a_run_that_is_lengthened_epoch_by_epoch_keeps_most_of_its_noise(through_a_checkpoint):
+    module = Normed()
+    trainer = train(module, lasting(), max_epochs=1)
+    for epochs in range(2, 6):
+        if through_a_checkpoint:
+            trainer.save_checkpoint("end")
+            trainer = train(module, lasting(), ckpt_path="end", max_epochs=epochs)
+        else:
+            trainer.fit_loop.max_epochs = epochs
+            trainer.fit(module, DataLoader(BATCHES, batch_size=None))
+    assert module.quiet() == ([False] * 6 + [True] * 2) * 5
+    module.assert_average_of(module.features[-2:])
+
+
+@pytest.mark.parametrize("habit", ["ends in evaluation mode", "a second pass at momentum 0"])
+def test_a_step_that_leaves_the_layer_switched_off(habit):
+    class Switching(Normed):
+        def training_step(self, batch, batch_idx):
+            self.train().net[1].momentum = 0.1
+            loss = super().training_step(batch, batch_idx)
+            if habit == "ends in evaluation mode":
+                self.eval()
+            else:
+                self.net[1].momentum = 0
+            self(batch + 1)
+            return loss
+
+    module = Switching()
+    train(module, lasting())
+    assert module.quiet() == [False] * 24 + [True] * 8
+    module.assert_average_of(module.features[24:])

@@ -6,9 +6,10 @@ from functools import partial
 import pytest
 import schedulefree
 import torch
+from lightning.pytorch.callbacks import LearningRateFinder
 from torch import nn
 
-from lightning_sdr import AbsoluteNoise, StochasticDeltaRule, WeightNoiseCallback
+from lightning_sdr import AbsoluteNoise, Rounding, StochasticDeltaRule, WeightNoiseCallback
 from tests.callbacks.sdr_support import Probe, fit, loss_of, on, standstill
 from tests.helpers import assert_same, snapshot
 
@@ -303,3 +304,109 @@ def test_max_norm_only_warns():
     assert_same(module.named_parameters(), before)
     # The first time, the write might still have been undone in a later hook.
     assert exact[1:] == [True] * 11
+
+
+def lerp(share):
+    return lambda weight, old: weight.data.lerp_(old, share)
+
+
+@pytest.mark.parametrize(
+    "write", [lambda weight, old: weight.data[..., :3].copy_(old[..., :3]), lerp(0.5), lerp(-0.3)]
+)
+def test_a_step_that_is_taken_back_in_part(write):
+    class Hedging(Tilted):
+        def finish(self, index):
+            saved = {p: p.detach().clone() for p in self.parameters()}
+            self.optimizers().step()
+            for weight, old in saved.items():
+                write(weight, old)
+
+    assert_noise_leaves_no_trace(lambda: Hedging(manual=True), atol=1e-4)
+
+
+@pytest.mark.parametrize("until", ["finish", "optimizer_step", "on_train_batch_end"])
+def test_an_attack_that_is_subtracted_after_the_step(until):
+    class Attacked(Tilted):
+        def loss(self, index):
+            self.undo = attack(self, "subtract")
+            return super().loss(index)
+
+    def undo(self, *arguments):
+        getattr(Tilted, until)(self, *arguments)
+        self.undo()
+
+    setattr(Attacked, until, undo)
+    optimizer = partial(torch.optim.SGD, lr=0.1)
+    assert_noise_leaves_no_trace(lambda: Attacked(optimizer, until == "finish"), atol=1e-5)
+
+
+@pytest.mark.parametrize("sigma", [0.0, 1e-8, 1e-7])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_sparse_update_near_a_drained_draw_is_kept(sigma, dtype):
+    class Looking(Tilted):
+        def __init__(self):
+            super().__init__(partial(torch.optim.SGD, lr=0.01), manual=True)
+            self.table = nn.Parameter(torch.arange(40_000.0).cos().view(-1, 4).to(dtype))
+
+        def loss(self, index):
+            return self.table[index + 1].sum() + super().loss(index)
+
+    control, module = Looking(), Looking()
+    fit(control)
+    fit(module, WeightNoiseCallback(AbsoluteNoise(sigma)))
+    assert_same(module.state_dict(), control.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("rule", "write"),
+    [
+        (Rounding(2), lambda weight: weight.mul_(weight.abs() > 0.1)),
+        (Rounding(quantizer=lambda w: 0.3 * w.sign()), lambda weight: weight.clamp_(-0.3, 0.3)),
+    ],
+)
+def test_a_projection_onto_a_point_of_the_grid_is_kept(rule, write):
+    class Projecting(Tilted):
+        def finish(self, index):
+            self.optimizers().step()
+            write(self.net[0].weight.data)
+
+    control, module = Projecting(manual=True), Projecting(manual=True)
+    fit(control)
+    fit(module, WeightNoiseCallback(rule))
+    assert_same(module.state_dict(), control.state_dict())
+
+
+def test_an_rnn_whose_weights_move_at_every_call():
+    """On a GPU, `flatten_parameters` copies them to a new buffer and calls `set_`."""
+
+    class Recurrent(Probe):
+        def training_step(self, batch, batch_idx):
+            for weight in self.rnn.parameters():
+                with torch.no_grad():
+                    weight.set_(weight.clone())
+            layouts.append(callback._engine.banks)
+            return self.rnn(torch.ones(3, 2))[0].sum() + loss_of(self.net, batch_idx)
+
+    module, callback, layouts = Recurrent(standstill), StochasticDeltaRule(), []
+    module.rnn = nn.LSTM(2, 3)
+    before = snapshot(module.named_parameters())
+    fit(module, callback, max_epochs=3)
+    assert_same(module.named_parameters(), before)
+    assert all(layout is layouts[0] for layout in layouts)
+    assert not callback._engine.watchful
+
+
+def test_the_learning_rate_finder_in_the_middle_of_a_fit():
+    class Finder(LearningRateFinder):
+        def on_fit_start(self, *_):
+            pass
+
+        def on_train_epoch_start(self, trainer, module):
+            if trainer.current_epoch == 1:
+                self.lr_find(trainer, module)
+                module.assert_unmoved()
+
+    module = Probe(standstill)
+    finder = Finder(num_training_steps=20, update_attr=False, early_stop_threshold=None)
+    fit(module, StochasticDeltaRule(), finder, max_epochs=3)
+    module.assert_unmoved()

@@ -5,7 +5,7 @@ import torch
 from lightning.pytorch.callbacks import EMAWeightAveraging, ModelCheckpoint
 
 from lightning_sdr import AnalogNoise, Rounding, WeightNoiseCallback, round_as_trained
-from tests.callbacks.sdr_support import Probe, fit, loader, on, standstill
+from tests.callbacks.sdr_support import Manual, Probe, fit, loader, on, standstill
 from tests.helpers import assert_same, quiet_trainer, snapshot
 from tests.sdr.support import by_torchao
 
@@ -124,3 +124,46 @@ def test_analog_clipping_comes_before_other_callbacks_look():
     assert torch.equal(seen[0], module.first["net.0.weight"])
     torch.testing.assert_close(seen[1], seen[0].clamp(-bound, bound))
     assert not torch.equal(*seen)
+
+
+@pytest.mark.parametrize("loaded", [False, True])
+def test_freezing_the_trained_model_changes_nothing(loaded):
+    module, callback = Watched(), WeightNoiseCallback(Rounding(2))
+    module.net[2].requires_grad_(False)
+    fit(module, callback).save_checkpoint("end")
+    expected = by_torchao(module.net[0].weight.detach(), 2)
+    module.freeze()
+    callback = WeightNoiseCallback(Rounding(2)) if loaded else callback
+    quiet_trainer(callback).test(module, loader(), ckpt_path="end" if loaded else None)
+    assert torch.equal(module.evaluated, expected)
+    assert callback.round_weights() == ["net.0.weight"]
+
+
+def test_a_frozen_layer_is_tested_as_torchao_packed_it():
+    module, callback = Watched(), WeightNoiseCallback(Rounding(2), frozen=True)
+    trainer = fit(module, callback)
+    expected = by_torchao(module.net[0].weight.detach(), 2)
+    callback.to_torchao()
+    trainer.test(module, loader())
+    assert torch.equal(module.evaluated, expected)
+
+
+def test_widths_take_turns_with_two_steps_a_batch():
+    class Twice(Manual):
+        def training_step(self, batch, batch_idx):
+            super().training_step(batch, batch_idx)
+            self.optimizers().step()
+
+    module = Twice(raw=False, closure=None)
+    module.optimizer = standstill
+    fit(module, WeightNoiseCallback(Rounding((2, 4))))
+    for index, draw in enumerate(module.draws):
+        expected = by_torchao(module.first["net.0.weight"], (2, 4)[index % 2])
+        assert torch.equal(draw["net.0.weight"], expected)
+
+
+def test_a_parametrised_weight_is_said_to_be_off_the_grid():
+    module = Probe()
+    torch.nn.utils.parametrizations.weight_norm(module.net[0])
+    with pytest.warns(UserWarning, match=r"'net\.0\.parametrizations\.weight'.*on the grid"):
+        fit(module, WeightNoiseCallback(Rounding(4)))

@@ -7,6 +7,13 @@ from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning_sdr import AbsoluteNoise, AnalogNoise, RelativeNoise, Rounding, WeightNoise
+from tests.helpers import (
+    Operations,
+    assert_same,
+    cuda_must_not_synchronise,
+    on_accelerators,
+    snapshot,
+)
 
 OPTIONS = [{}, {"noise_ratio": 0.2}, {"distribution": "beta"}]
 RULES = [AbsoluteNoise(0.1), RelativeNoise(0.1, per="channel"), AnalogNoise(0.1)]
@@ -38,15 +45,60 @@ def test_no_value_is_read_back_from_the_device(options):
         assert all(sigma.shape[0] == 8 for sigma in noise.sigma.values())
 
 
+@pytest.mark.parametrize(
+    ("options", "most"), [*zip(OPTIONS, [2, 14, 4, 2, 6, 15, 29], strict=True)]
+)
+def test_the_operations_that_each_further_layer_launches(options, most):
+    counts = []
+    for layers in (2, 12):
+        noise = prepared(layers, 8, "meta", **options)
+        with Operations() as operations:
+            step(noise)
+        assert not operations.waits
+        counts.append(len(operations.launched))
+    assert 0 < (counts[1] - counts[0]) / 10 <= most
+
+
+def test_bfloat16_weights_meet_only_their_own_dtype_in_a_fused_list():
+    class Mixing(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            if "_foreach" in function.__name__:
+                kinds.append({tensor.dtype for tensors in args for tensor in tensors})
+            return function(*args, **kwargs or {})
+
+    noise, kinds = WeightNoise(nn.Linear(8, 8, device="meta", dtype=torch.bfloat16)), []
+    with Mixing(), noise.sampled():
+        pass
+    assert set(map(frozenset, kinds)) == {frozenset([torch.bfloat16]), frozenset([torch.float32])}
+
+
+@on_accelerators
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_an_accelerators_draw_has_its_sigma_and_leaves_nothing(device, dtype):
+    model = nn.Linear(300, 300, device=device, dtype=dtype)
+    exact = model.weight.clone()
+    with WeightNoise(model, rule=AbsoluteNoise(0.1)).sampled():
+        assert (model.weight - exact).float().std().item() == pytest.approx(0.1, rel=0.02)
+    assert torch.equal(model.weight, exact)
+
+
+@pytest.mark.cuda
+def test_cudnn_may_move_an_rnns_weights():
+    model = nn.LSTM(8, 8).cuda()
+    noise, exact = WeightNoise(model), snapshot(model.named_parameters())
+    for _ in range(8):
+        with noise.sampled():
+            model.flatten_parameters()
+            model(torch.ones(3, 8, device="cuda"))[0].sum().backward()
+    assert_same(model.named_parameters(), exact)
+
+
 @pytest.mark.cuda
 @pytest.mark.parametrize("options", OPTIONS)
 def test_cuda_never_synchronises(options):
     noise = prepared(2, 8, "cuda", **options)
-    torch.cuda.set_sync_debug_mode("error")
-    try:
+    with cuda_must_not_synchronise():
         step(noise)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
     assert all(sigma.is_cuda for sigma in noise.sigma.values())
 
 

@@ -7,7 +7,14 @@ import pytest
 import torch
 from torch import nn
 
-from lightning_sdr import AbsoluteNoise, AnalogNoise, DeltaRule, RelativeNoise, WeightNoise
+from lightning_sdr import (
+    AbsoluteNoise,
+    AnalogNoise,
+    DeltaRule,
+    NoiseRule,
+    RelativeNoise,
+    WeightNoise,
+)
 from tests.helpers import assert_same
 from tests.rules import every_rule
 from tests.sdr.support import backward, draw, network
@@ -155,3 +162,31 @@ def test_a_rule_with_the_papers_arguments_is_an_error(paper):
 def test_bad_input_names_its_argument(rule, options):
     with pytest.raises(ValueError, match=f"^{next(iter(options))}"):
         rule(**options)
+
+
+def test_a_rules_own_sigma_keeps_its_shape_through_a_save():
+    class PerRow(NoiseRule):
+        def initial_state(self, weight, context):
+            return {"sigma": torch.rand(len(weight))}
+
+        def perturb(self, weight, context):
+            weight.movedim(0, -1).add_(context.state["sigma"])
+
+    model = nn.Linear(3, 5)
+    first, second = (WeightNoise(model, rule=PerRow(), seed=seed) for seed in (0, 1))
+    second.load_state_dict(first.state_dict())
+    with first.sampled():
+        expected = model.weight.clone()
+    with second.sampled():
+        assert torch.equal(model.weight, expected)
+
+
+def test_an_edit_to_the_sigma_of_noise_ratio_lasts_until_the_next_update():
+    model = nn.Linear(3, 5)
+    noise, exact = WeightNoise(model, noise_ratio=0.3), model.weight.clone()
+    noise.sigma["weight"][:2].mul_(0)
+    with noise.sampled():
+        assert (model.weight != exact).all(1).tolist() == [False] * 2 + [True] * 3
+        model(torch.ones(3)).sum().backward()
+    noise.update()
+    assert noise.sigma["weight"].all()

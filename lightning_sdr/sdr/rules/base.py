@@ -43,6 +43,7 @@ class NoiseRule(ABC):
         drains: Whether the noise is meant to die away as the run goes on.
         distorts_statistics: Whether BatchNorm's statistics need some noise-free batches at the end.
         spares_padding: Whether an embedding's padding row is put back after `perturb`.
+        stores_sigma: Whether `context.state["sigma"]` is σ, to be saved in the weight's shape.
         remedy: What to lower when the noise swamps the weights.
     """
 
@@ -52,6 +53,7 @@ class NoiseRule(ABC):
     drains: bool = False
     distorts_statistics: bool = True
     spares_padding: bool = True
+    stores_sigma: bool = False
     remedy: str = "the rule's strength"
 
     @abstractmethod

@@ -39,7 +39,7 @@ class DeltaRule(AdditiveNoise):
 
     reach = "element"
     updates_per_epoch = 2
-    drains = True
+    drains = stores_sigma = True
     distorts_statistics = False
     remedy = "beta or sigma_init, or set noise_ratio"
 

@@ -18,6 +18,8 @@ from lightning_sdr.sdr.weights import Weights
 class _Matrices(RelativeNoise):
     """Ramps over epochs, and stores its latest σ, as checkpoints of `noise_ratio` have one."""
 
+    stores_sigma = True
+
     def __init__(self, ratio: float, ramp_epochs: int, distribution: Law) -> None:
         super().__init__(ratio, distribution=distribution)
         self.ramp_epochs = ramp_epochs
@@ -34,18 +36,20 @@ class _Matrices(RelativeNoise):
     def sigma(self, weight: Tensor, context: WeightContext) -> Tensor:
         return context.state["sigma"]
 
-    def _follow(self, weights: Weights) -> None:
+    def _follow(self, weights: Weights, *, keep_edits: bool) -> None:
         for weight, context in zip(weights.tensors, weights.contexts, strict=True):
-            context.state = self.initial_state(weight, context)
+            sigma = context.state["sigma"]
+            if not (keep_edits and sigma.dim() and sigma._version):
+                context.state = self.initial_state(weight, context)
 
     @override
     def perturb_all(self, weights: Weights) -> None:
-        self._follow(weights)
+        self._follow(weights, keep_edits=True)
         super().perturb_all(weights)
 
     @override
     def update_all(self, weights: Weights, gradients: Gradients) -> None:
-        self._follow(weights)
+        self._follow(weights, keep_edits=False)
 
 
 class NoiseRatio(DeltaRule):

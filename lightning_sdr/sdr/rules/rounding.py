@@ -82,7 +82,7 @@ class Rounding(NoiseRule):
         self.reach = "channel" if quantizer is None else "tensor"
 
     def bits_at(self, clock: Clock) -> int:
-        return self.widths[clock.step % len(self.widths)]
+        return self.widths[(clock.step - clock.repeats) % len(self.widths)]
 
     @override
     def check(self, contexts: list[WeightContext]) -> None:
