@@ -5,34 +5,14 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 
-from lightning_sdr._checks import check_integer
+from lightning_sdr.sdr.schedule import Schedule
 
 
 class Cadence:
     """Counts each optimiser's steps: `global_step` sums them, and misses raw optimisers."""
 
-    def __init__(
-        self,
-        updates_per_epoch: int | None,
-        every_n_steps: int | None,
-        start_step: int,
-        default_per_epoch: int | None,
-    ) -> None:
-        if updates_per_epoch is not None and every_n_steps is not None:
-            raise ValueError(
-                f"Give updates_per_epoch or every_n_steps, not both; got {updates_per_epoch} "
-                f"and {every_n_steps}."
-            )
-        per_epoch = default_per_epoch if updates_per_epoch is None else updates_per_epoch
-        if per_epoch is None and every_n_steps is None:
-            every_n_steps = 1
-        self._per_epoch = (
-            1 if per_epoch is None else check_integer("updates_per_epoch", per_epoch, 1)
-        )
-        if every_n_steps is not None:
-            every_n_steps = check_integer("every_n_steps", every_n_steps, 1)
-        self._every_n_steps = every_n_steps
-        self._start_step = check_integer("start_step", start_step, 0)
+    def __init__(self, schedule: Schedule) -> None:
+        self._schedule = schedule
         self._batch_index = self._steps_before_batch = self.repeats = 0
         self._steps: list[int] = []
         self._batches_done: list[int] = []
@@ -44,18 +24,14 @@ class Cadence:
 
     @property
     def started(self) -> bool:
-        return self.steps >= self._start_step
+        return self.steps >= self._schedule.start_step
 
     def misses_updates(self, done: int, batches: float) -> bool:
         """Whether an epoch that ends after `done` of its batches leaves updates out."""
-        return self._every_n_steps is None and done < batches
+        return self._schedule.every_n_steps is None and done < batches
 
     def begin_run(self, trainer: Trainer) -> None:
-        if self._every_n_steps is None and trainer.num_training_batches == float("inf"):
-            raise ValueError(
-                "The training data has no length, so SDR cannot place updates_per_epoch; "
-                "give every_n_steps instead."
-            )
+        self._schedule.check_epoch(trainer.num_training_batches)
         count = len(trainer.optimizers)
         if not self._steps and count:
             # Not 0: SDR may join a run that is under way.
@@ -74,13 +50,13 @@ class Cadence:
         self._batches_done += [0] * missing
         self.repeats += self._steps[optimizer] == self.steps > self._steps_before_batch
         self._steps[optimizer] += 1
-        if self._every_n_steps is not None:
-            return self._steps[optimizer] % self._every_n_steps == 0
-        batches = int(trainer.num_training_batches)
-        before = self._batches_done[optimizer]
-        done = batches if trainer.is_last_batch else self._batch_index + 1
-        self._batches_done[optimizer] = done
-        return done * self._per_epoch // batches > before * self._per_epoch // batches
+        before, batches = self._batches_done[optimizer], trainer.num_training_batches
+        if self._schedule.every_n_steps is None:
+            done = int(batches) if trainer.is_last_batch else self._batch_index + 1
+            self._batches_done[optimizer] = done
+        return self._schedule.is_due(
+            self._steps[optimizer], before, self._batches_done[optimizer], batches
+        )
 
     def state_dict(self) -> dict[str, Any]:
         counts = {"steps": list(self._steps), "batches_done": list(self._batches_done)}

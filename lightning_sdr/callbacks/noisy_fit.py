@@ -3,6 +3,7 @@
 from lightning.pytorch import Trainer
 from torch import Tensor
 
+from lightning_sdr._names import is_a
 from lightning_sdr.callbacks import checks, internals
 from lightning_sdr.callbacks.cadence import Cadence
 from lightning_sdr.callbacks.position import Position, run_length
@@ -54,13 +55,9 @@ class NoisyFit:
         self._key = (trainer.current_epoch, batch_index, clock.step)
         self._trained_to = batch_index + 1
         # SWA's last epoch has no backward: it measures BatchNorm statistics, which belong to μ.
-        self.noisy = self._cadence.started and not internals.skips_backward(trainer)
-        if self.noisy and rule.distorts_statistics:
-            self.noisy = not self._statistics.settles(position)
-        elif self.noisy and not rule.draws_as_deployed(clock):
-            self._statistics.skip_batch()
+        started = self._cadence.started and not internals.skips_backward(trainer)
+        self.noisy = self._statistics.begin_batch(rule, clock, position, started=started)
         self._ever_noisy |= self.noisy
-        self._statistics.distorted = self.noisy
 
     def _draw(self) -> None:
         # Only now is it sure that the batch runs. An optimiser such as SAM runs it twice.
@@ -102,7 +99,11 @@ class NoisyFit:
         DerivedWeights(self._engine.model).refresh()
         self.watch.report_missing_gradients()
         if self._ever_noisy and self._engine.rule.distorts_statistics:
-            self._statistics.warn_if_distorted(self._trainer)
+            averaged = any(
+                is_a(c, "WeightAveraging") for c in internals.callbacks_of(self._trainer)
+            )
+            replaced = "weight averaging replaces them with its own"
+            self._statistics.warn_if_distorted(replaced if averaged else None)
 
     def close(self) -> None:
         self._leave()

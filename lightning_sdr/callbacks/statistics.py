@@ -5,16 +5,15 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 
 from lightning_sdr._checks import check_integer
-from lightning_sdr._names import is_a
-from lightning_sdr.callbacks.internals import callbacks_of
 from lightning_sdr.callbacks.position import Position
 from lightning_sdr.sdr.batch_norm import running_norms
+from lightning_sdr.sdr.context import Clock
+from lightning_sdr.sdr.rules.base import NoiseRule
 
 SETTLE_BATCHES = 30
 _MOST_SETTLE_BATCHES = 1_000_000
@@ -40,7 +39,7 @@ class Statistics:
         self._begun = self._end = 0
         self._momenta: dict[_NormBase, float | None] = {}
         self._counters: list[int] = []
-        self.distorted = self._ran = False
+        self._distorted = self._ran = False
 
     def state_dict(self) -> dict[str, Any]:
         return {"settled": [self._begun, self._end]} if self._end else {}
@@ -49,7 +48,7 @@ class Statistics:
         self._begun, self._end = state.get("settled", (0, 0))
 
     def begin_run(self, model: nn.Module, position: Position) -> None:
-        self._layers, self._before, self.distorted = running_norms(model), [], False
+        self._layers, self._before, self._distorted = running_norms(model), [], False
         self._momenta = {layer: layer.momentum for layer in self._layers}
         self._settled, self._counters, self._ran = None, self._versions(), False
         if not position.done:
@@ -63,7 +62,19 @@ class Statistics:
         # A step may leave the model in evaluation mode, and switch back when it next begins.
         return self._ran or any(layer.training for layer in self._layers)
 
-    def settles(self, position: Position) -> bool:
+    def begin_batch(
+        self, rule: NoiseRule, clock: Clock, position: Position, *, started: bool
+    ) -> bool:
+        """Decide this batch's share of the statistics, and return whether it gets a draw."""
+        noisy = started
+        if started and rule.distorts_statistics:
+            noisy = not self._settles(position)
+        elif started and not rule.draws_as_deployed(clock):
+            self._weigh(share=0)
+        self._distorted = noisy
+        return noisy
+
+    def _settles(self, position: Position) -> bool:
         """Return whether this batch is among the last, noise-free ones, and weigh it if so."""
         before, self._counters = self._counters, self._versions()
         self._ran = before != self._counters
@@ -73,18 +84,15 @@ class Statistics:
         if position.left > math.ceil(count) or not self._training():
             return False
         self._end = int(position.total)
-        if self.distorted:
+        if self._distorted:
             self._settled = 0
         elif self._settled is None:  # A resumed run may begin among these batches.
             self._settled = math.ceil(count) - int(position.left)
         self._settled += 1
-        self._begin_batch(share=1 / self._settled)
+        self._weigh(share=1 / self._settled)
         return True
 
-    def skip_batch(self) -> None:
-        self._begin_batch(share=0)
-
-    def _begin_batch(self, share: float) -> None:
+    def _weigh(self, share: float) -> None:
         """Give this batch at least that share of the statistics; at 0, none at all."""
         self._share = share
         self._before = [
@@ -102,19 +110,15 @@ class Statistics:
                 torch._foreach_copy_(_statistics(layer)[:2], old[:2])
         self._before = []
 
-    def warn_if_distorted(self, trainer: Trainer) -> None:
-        if not (self._settle_batches and self._training()):
-            return
-        if self.distorted:
-            cause = "the run ended before the noise-free batches that were planned for its end"
-        elif any(is_a(callback, "WeightAveraging") for callback in callbacks_of(trainer)):
-            cause = "weight averaging replaces them with its own"
-        else:
-            return
-        rank_zero_warn(
-            f"BatchNorm's statistics still include the weight noise, as {cause}; call "
-            "lightning_sdr.refresh_batch_norm(model, train_loader), or torch's update_bn."
-        )
+    def warn_if_distorted(self, replaced: str | None) -> None:
+        """`replaced` says why the statistics that settled are not the model's any more."""
+        unsettled = "the run ended before the noise-free batches that were planned for its end"
+        cause = unsettled if self._distorted else replaced
+        if cause and self._settle_batches and self._training():
+            rank_zero_warn(
+                f"BatchNorm's statistics still include the weight noise, as {cause}; call "
+                "lightning_sdr.refresh_batch_norm(model, train_loader), or torch's update_bn."
+            )
 
 
 def _statistics(layer: _NormBase) -> list[Tensor]:

@@ -1,12 +1,11 @@
 """Any rule for perturbing weights, as a Lightning callback."""
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
 from typing import Any, ClassVar
 
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_warn
-from torch import Tensor, nn
+from torch import Tensor
 from typing_extensions import override
 
 from lightning_sdr._checks import check_integer
@@ -17,14 +16,15 @@ from lightning_sdr.callbacks.cadence import Cadence
 from lightning_sdr.callbacks.evaluation import DeployedEvaluation
 from lightning_sdr.callbacks.noisy_fit import NoisyFit
 from lightning_sdr.callbacks.statistics import SETTLE_BATCHES, Statistics
-from lightning_sdr.sdr import deploy
+from lightning_sdr.sdr.access import NoiseAccess
 from lightning_sdr.sdr.engine import Engine
 from lightning_sdr.sdr.rules.base import NoiseRule
+from lightning_sdr.sdr.schedule import Schedule
 from lightning_sdr.sdr.selection import Selection
 from lightning_sdr.sdr.state import FORMAT_VERSION, check_state
 
 
-class WeightNoiseCallback(PortableCallback):
+class WeightNoiseCallback(NoiseAccess, PortableCallback):
     """Trains at the weights that `rule` draws. Optimisers and checkpoints see the exact ones.
 
     Args:
@@ -66,7 +66,7 @@ class WeightNoiseCallback(PortableCallback):
     ) -> None:
         self._selection = Selection(rule, include, exclude, frozen)
         self._cadence = Cadence(
-            updates_per_epoch, every_n_steps, start_step, rule.updates_per_epoch
+            Schedule(updates_per_epoch, every_n_steps, start_step, rule.updates_per_epoch)
         )
         self._statistics = Statistics(settle_batches)
         self._evaluate_rounded = evaluate_rounded
@@ -79,10 +79,7 @@ class WeightNoiseCallback(PortableCallback):
         self._fit: NoisyFit | None = None
 
     @property
-    def rule(self) -> NoiseRule:
-        return self._selection.rule
-
-    @property
+    @override
     def _noise(self) -> Engine:
         """The engine, with any loaded state: that arrives before the model is on its device."""
         if self._engine is None:
@@ -97,31 +94,12 @@ class WeightNoiseCallback(PortableCallback):
         return self._engine
 
     @property
+    @override
     def sigma(self) -> dict[str, Tensor]:
         """The float32 σ of each parameter that has one, by name. `DeltaRule`'s is live."""
         if self._engine is None and self._loaded is not None:
             return dict(self._loaded["sigma"])
         return self._noise.sigma()
-
-    def sampled(self) -> AbstractContextManager[None]:
-        """Hold one draw in the parameters. It does not disturb the training draws."""
-        return self._noise.sampled()
-
-    def summary(self) -> dict[str, float]:
-        """Return the rule's figures; with a σ, `sigma_mean` and `noise_to_weight` among them."""
-        return self._noise.summary()
-
-    def _trained(self) -> list[str]:
-        self._noise.refresh()
-        return deploy.exactly(self._noise.perturbed_names())
-
-    def round_weights(self) -> list[str]:
-        """Write `Rounding`'s values into the weights that it trained, and return their names."""
-        return deploy.round_weights(self._noise.model, self.rule, include=self._trained())
-
-    def to_torchao(self) -> nn.Module:
-        """Quantise those weights in place with torchao, and return the model."""
-        return deploy.to_torchao(self._noise.model, self.rule, include=self._trained())
 
     @property
     @override

@@ -1,0 +1,1 @@
+"""Weight noise for trainers other than Lightning's."""

@@ -1,0 +1,203 @@
+"""Weight noise under Hugging Face's Trainer."""
+
+from pathlib import Path
+
+import pytest
+import torch
+
+pytest.importorskip("transformers")
+
+from peft import LoraConfig, get_peft_model
+from torch.utils.data import IterableDataset
+from transformers import BertForSequenceClassification
+
+import lightning_sdr
+from lightning_sdr import AbsoluteNoise, AnalogNoise, DeltaRule, RelativeNoise, Rounding
+from lightning_sdr.integrations.transformers import WeightNoiseCallback
+from tests.helpers import assert_same, run_two_processes, snapshot
+from tests.integrations.support import ROWS, WEIGHT, Watching, bert, make_trainer
+from tests.rules import RULES, every_rule
+from tests.sdr.support import by_torchao
+
+
+@every_rule
+def test_only_training_passes_see_a_draw(rule):
+    watching = {"eval_strategy": "steps", "eval_steps": 2, "save_strategy": "epoch"}
+    callback = WeightNoiseCallback(rule, evaluate_rounded=False, include="*.dense.weight")
+    trainer = make_trainer(callback, learning_rate=0, gradient_accumulation_steps=2, **watching)
+    exact = snapshot(trainer.model.named_parameters())
+    trainer.train()
+    trainer.save_model("final")
+    assert len(trainer.draws) == 12
+    assert not any(torch.equal(draw[WEIGHT], exact[WEIGHT]) for draw in trainer.draws)
+    saved = map(BertForSequenceClassification.from_pretrained, ("final", "out/checkpoint-3"))
+    for weights in [*trainer.evaluated, *(m.named_parameters() for m in (trainer.model, *saved))]:
+        assert_same(weights, exact)
+
+
+@pytest.mark.parametrize(("cadence", "due"), [({}, (2, 3)), ({"every_n_steps": 1}, (1, 2, 3))])
+def test_the_papers_rule_equals_a_hand_written_loop(cadence, due):
+    callback = WeightNoiseCallback(DeltaRule(sigma_init=0.1, early_layer_factor=1), **cadence)
+    trainer = make_trainer(callback, gradient_accumulation_steps=2, max_grad_norm=0.05)
+    trainer.model_accepts_loss_kwargs = False  # Or the Trainer would sum the window's losses.
+    trainer.train()
+    means, drawn = bert(), bert()
+    sigma = torch.full_like(means.get_parameter(WEIGHT), 0.1)
+    epsilons = []
+    for step in range(6):
+        drawn.zero_grad()
+        for at in (2 * step, 2 * step + 1):
+            drawn.load_state_dict(trainer.draws[at])
+            epsilons.append((trainer.draws[at][WEIGHT] - means.get_parameter(WEIGHT)) / sigma)
+            (drawn(**trainer.inputs[at]).loss / 2).backward()
+        if step % 3 + 1 in due:
+            zeta = 0.7 / (1 + 0.1 * (step // 3))
+            sigma = zeta * (sigma + 0.05 * drawn.get_parameter(WEIGHT).grad.abs())
+        torch.nn.utils.clip_grad_norm_(drawn.parameters(), 0.05)
+        for mean, weight in zip(means.parameters(), drawn.parameters(), strict=True):
+            mean.data.sub_(0.1 * weight.grad)
+    torch.testing.assert_close(trainer.model.state_dict(), means.state_dict())
+    torch.testing.assert_close(callback.sigma[WEIGHT], sigma)
+    correlations = torch.stack(epsilons).detach().flatten(1).corrcoef() - torch.eye(12)
+    assert correlations.abs().max() < 0.4
+    assert torch.stack(epsilons).std().item() == pytest.approx(1, abs=0.1)
+
+
+@every_rule
+def test_a_resume_within_an_epoch_is_exact(rule):
+    options = {"save_strategy": "steps", "save_steps": 2, "gradient_accumulation_steps": 2}
+    callbacks = [WeightNoiseCallback(rule, seed=seed) for seed in (1, 2)]
+    unbroken, resumed = make_trainer(callbacks[0], **options), make_trainer(**options)
+    unbroken.train()
+    resumed.add_callback(callbacks[1])
+    resumed.train(resume_from_checkpoint="out/checkpoint-2")
+    assert len(resumed.draws) == 8
+    assert_same(resumed.model.state_dict(), unbroken.model.state_dict())
+    assert_same(callbacks[1].sigma, callbacks[0].sigma)
+
+
+def test_the_released_file_loads_and_a_missing_one_is_named():
+    options = {"save_strategy": "steps", "save_steps": 12}
+    make_trainer(**options).train()
+    callback = WeightNoiseCallback(DeltaRule())
+    with pytest.warns(UserWarning, match=r"weight_noise\.pt holds no state"):
+        make_trainer(callback, **options).train(resume_from_checkpoint=True)
+    fixture = Path(__file__).with_name("weight_noise-v1.pt")
+    Path("out/checkpoint-12/weight_noise.pt").write_bytes(fixture.read_bytes())
+    make_trainer(callback, **options).train(resume_from_checkpoint=True)
+    assert_same(callback.sigma, torch.load(fixture, weights_only=True)["sigma"])
+
+
+def test_evaluation_runs_at_torchaos_weights_until_the_callback_is_removed():
+    callback = WeightNoiseCallback(Rounding((3, 2)), include="bert.encoder.*")
+    trainer = make_trainer(callback, eval_strategy="epoch")
+    trainer.evaluate()
+    trainer.train()
+    exact = trainer.model.get_parameter(WEIGHT).detach().clone()
+    trainer.remove_callback(callback)
+    trainer.evaluate()
+    first, *_, last, removed = (weights[WEIGHT] for weights in trainer.evaluated)
+    assert torch.equal(first, by_torchao(bert().get_parameter(WEIGHT).detach(), 2))
+    assert torch.equal(last, by_torchao(exact, 2))
+    assert torch.equal(removed, exact)
+    assert [draw[WEIGHT][0].unique().numel() > 4 for draw in trainer.draws[:2]] == [True, False]
+    assert torch.equal(callback.to_torchao().get_parameter(WEIGHT).dequantize(), last)
+
+
+def test_an_interrupt_leaves_no_noise():
+    class Interrupted(Watching):
+        def compute_loss(self, *args, **kwargs):
+            super().compute_loss(*args, **kwargs)
+            raise KeyboardInterrupt
+
+    trainer = make_trainer(WeightNoiseCallback(AbsoluteNoise(0.1)), kind=Interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        trainer.train()
+    assert not torch.equal(trainer.draws[0][WEIGHT], bert().get_parameter(WEIGHT))
+    assert_same(trainer.model.named_parameters(), bert().named_parameters())
+
+
+def test_lora_trains_on_a_noisy_base_that_stays_as_it_was():
+    model = get_peft_model(bert(), LoraConfig(r=2, target_modules=["query"], task_type="SEQ_CLS"))
+    before = snapshot(model.named_parameters())
+    callback = WeightNoiseCallback(RelativeNoise(0.2), include="*.base_layer.*", frozen=True)
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    trainer = make_trainer(callback, model=model)
+    trainer.train()
+    (base,) = callback.sigma
+    for draw in trainer.draws:
+        ratio = (draw[base] - before[base]).norm() / before[base].norm()
+        assert ratio.item() == pytest.approx(0.2, rel=0.35)
+    moved = {name for name, p in model.named_parameters() if not torch.equal(p, before[name])}
+    assert moved == {name for name, p in model.named_parameters() if p.requires_grad}
+
+
+def test_a_schedule_free_optimiser_with_evaluations():
+    trainers = [
+        make_trainer(*callbacks, optim="schedule_free_sgd", eval_strategy="steps", eval_steps=3)
+        for callbacks in ([], [WeightNoiseCallback(AbsoluteNoise(1e-7))])
+    ]
+    for trainer in trainers:
+        trainer.train()
+    torch.testing.assert_close(*(trainer.model.state_dict() for trainer in trainers))
+
+
+def test_clipping_start_step_and_the_logs():
+    callback = WeightNoiseCallback(AnalogNoise(0.1, clip=1.5), start_step=11, name="chip")
+    trainer = make_trainer(callback, learning_rate=0, logging_steps=1)
+    trainer.train()
+    exact = bert().get_parameter(WEIGHT).detach()
+    assert [torch.equal(draw[WEIGHT], exact) for draw in trainer.draws] == [True] * 11 + [False]
+    bound = 1.5 * exact.std(1, keepdim=True)
+    torch.testing.assert_close(trainer.model.get_parameter(WEIGHT), exact.clamp(-bound, bound))
+    logged = [
+        row["step"] for row in trainer.state.log_history if "weight_noise/chip/sigma_mean" in row
+    ]
+    assert logged == [12]
+
+
+def test_batch_norm_gets_noise_free_batches_at_the_end():
+    model = bert()
+    model.dropout = torch.nn.BatchNorm1d(8)
+    trainer = make_trainer(WeightNoiseCallback(RelativeNoise(0.3)), model=model, learning_rate=0)
+    trainer.train()
+    quiet = [torch.equal(draw[WEIGHT], model.get_parameter(WEIGHT)) for draw in trainer.draws]
+    assert quiet == [False] * 9 + [True] * 3
+
+
+class Stream(IterableDataset):
+    def __iter__(self):
+        return iter(ROWS)
+
+
+@pytest.mark.parametrize(
+    ("rules", "options", "message"),
+    [
+        ([DeltaRule()], {"rows": Stream(), "max_steps": 3}, "every_n_steps"),
+        ([DeltaRule(), Rounding(4)], {}, "give one a name"),
+    ],
+)
+def test_refusals(rules, options, message):
+    with pytest.raises(ValueError, match=message):
+        make_trainer(*map(WeightNoiseCallback, rules), **options).train()
+
+
+@pytest.mark.parametrize("name", ["StochasticDeltaRule", "EvolutionalDropoutCallback"])
+def test_a_lightning_callback_says_which_to_use(name):
+    advice = r"integrations\.transformers\.WeightNoiseCallback"
+    with pytest.raises(TypeError, match=advice):
+        make_trainer(getattr(lightning_sdr, name)())
+    trainer = make_trainer()
+    trainer.add_callback(getattr(lightning_sdr, name)())
+    with pytest.raises(TypeError, match=advice):
+        trainer.train()
+
+
+@pytest.mark.slow
+def test_two_processes_draw_apart_stay_together_and_resume():
+    ranks = run_two_processes("tests.integrations.two_processes")
+    for name, rule in RULES.items():
+        first, *others = (end for rank in ranks for end in rank[name]["ends"])
+        for other in others:
+            assert_same(other, first)
+        assert torch.equal(*(rank[name]["draw"] for rank in ranks)) == rule.uses("deploy")
