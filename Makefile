@@ -29,6 +29,7 @@ lint: $(INSTALLED)-dev
 
 bench: $(INSTALLED)
 	$(BIN)/pip install --quiet -r benchmarks/requirements.txt
+	$(BIN)/pip install --quiet --no-deps aihwkit-lightning # It would replace torch.
 	$(BIN)/python -m benchmarks $(ARGS)
 
 $(BIN)/python:

@@ -59,6 +59,7 @@ nav:
   - How to:
       - Compare methods: compare.md
       - Train from the command line: training.md
+      - hugging-face.md
       - own-rule.md
       - Reproduce the papers: papers.md
       - Examples: examples.md

@@ -47,6 +47,12 @@ def check_strategy(strategy: object) -> None:
 
 
 def check_optimizers(trainer: Trainer) -> None:
+    for optimizer in trainer.optimizers:
+        if getattr(optimizer, "is_second_order", False):
+            raise ValueError(
+                f"SDR cannot train with {type(optimizer).__name__}, which differentiates the "
+                "gradient after the weights have changed back; use a first-order optimiser."
+            )
     if any(isinstance(optimizer, LBFGS) for optimizer in trainer.optimizers):
         raise ValueError(
             "SDR cannot train with LBFGS, which evaluates the loss many times for one draw; "

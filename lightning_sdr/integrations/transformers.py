@@ -87,12 +87,13 @@ class WeightNoiseCallback(NoiseAccess, TrainerCallback):  # type: ignore[misc]
         attached = vars(trainer).setdefault("_weight_noise_callbacks", [])
         if self not in attached:
             attached.append(self)
-            for name, around in {
+            wrappers: dict[str, _Method] = {
                 "training_step": self._training_step,
                 "prediction_step": self._prediction_step,
                 "log": self._log,
                 run.SAVES_TRAINING_STATE: self._save,
-            }.items():
+            }
+            for name, around in wrappers.items():
                 method = getattr(trainer, name)
                 setattr(trainer, name, partial(self._unless_removed, around, trainer, method))
 

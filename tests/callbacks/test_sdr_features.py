@@ -117,6 +117,12 @@ def test_overlapping_callbacks_are_an_error():
         fit(Probe(), StochasticDeltaRule(), StochasticDeltaRule(include="net.2.*", name="head"))
 
 
+def test_a_second_order_optimiser_is_refused():
+    adahessian = pytest.importorskip("timm.optim").Adahessian
+    with pytest.raises(ValueError, match=r"Adahessian.*first-order"):
+        fit(Probe(adahessian), StochasticDeltaRule())
+
+
 def test_lbfgs_is_refused():
     with pytest.raises(ValueError, match=r"LBFGS.*many times.*SGD"):
         fit(Probe(torch.optim.LBFGS), StochasticDeltaRule())

@@ -117,6 +117,7 @@ def test_an_interrupt_leaves_no_noise():
     assert_same(trainer.model.named_parameters(), bert().named_parameters())
 
 
+@pytest.mark.filterwarnings("ignore:.gradient_checkpointing_enable. is deprecated")
 def test_lora_trains_on_a_noisy_base_that_stays_as_it_was():
     model = get_peft_model(bert(), LoraConfig(r=2, target_modules=["query"], task_type="SEQ_CLS"))
     before = snapshot(model.named_parameters())
