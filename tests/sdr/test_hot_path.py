@@ -46,7 +46,7 @@ def test_no_value_is_read_back_from_the_device(options):
 
 
 @pytest.mark.parametrize(
-    ("options", "most"), [*zip(OPTIONS, [2, 14, 4, 4, 7, 16, 31], strict=True)]
+    ("options", "most"), [*zip(OPTIONS, [2, 14, 4, 4, 7, 26, 31], strict=True)]
 )
 def test_the_operations_that_each_further_layer_launches(options, most):
     counts = []
