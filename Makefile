@@ -2,9 +2,10 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
+LOWEST ?= .venv-lowest
 PYTEST := $(BIN)/pytest -q -n 2 --dist worksteal
 
-.PHONY: demo docs test test-slow test-gpu lint bench
+.PHONY: demo docs test test-slow test-gpu test-lowest lint bench
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/demo.py
@@ -20,6 +21,9 @@ test-slow: $(INSTALLED)-dev
 
 test-gpu: $(INSTALLED)-dev
 	$(BIN)/python -m tests.gpu_report
+
+test-lowest: $(LOWEST)/.installed
+	$(LOWEST)/bin/pytest -q -n 2 --dist worksteal -m "not slow"
 
 lint: $(INSTALLED)-dev
 	$(BIN)/ruff check .
@@ -42,3 +46,9 @@ $(INSTALLED): pyproject.toml | $(BIN)/python
 $(INSTALLED)-dev: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install --editable ".[dev]"
 	touch $@ $(INSTALLED)
+
+$(LOWEST)/.installed: pyproject.toml tests/lowest_versions.py
+	$(PYTHON) -m venv $(LOWEST)
+	$(LOWEST)/bin/python tests/lowest_versions.py > $(LOWEST)/requirements.txt
+	$(LOWEST)/bin/pip install --requirement $(LOWEST)/requirements.txt --editable .
+	touch $@

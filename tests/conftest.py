@@ -1,4 +1,5 @@
 import os
+import random
 
 import pytest
 import torch
@@ -15,6 +16,15 @@ DEVICE_MARKS = {
     "two_gpus": (lambda: torch.cuda.device_count() > 1, "needs two CUDA devices"),
     "mps": (torch.backends.mps.is_available, "needs an MPS device"),
 }
+
+
+def pytest_addoption(parser):
+    parser.addoption("--shuffle", type=int, metavar="SEED", help="run the tests in a random order")
+
+
+def pytest_collection_modifyitems(config, items):
+    if (seed := config.getoption("shuffle")) is not None:
+        random.Random(seed).shuffle(items)
 
 
 def pytest_runtest_setup(item):

@@ -11,11 +11,26 @@ from pathlib import Path
 import pytest
 import torch
 from lightning.pytorch import Trainer
+from lightning.pytorch import callbacks as lightning_callbacks
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from lightning_sdr._versions import is_older
+
 FIXTURES = Path(__file__).parent / "fixtures"
+WEIGHTS_ONLY = {} if is_older("lightning", "2.6") else {"weights_only": True}
 ACCELERATORS = [pytest.param(name, marks=getattr(pytest.mark, name)) for name in ("cuda", "mps")]
 on_accelerators = pytest.mark.parametrize("device", ACCELERATORS)
+
+
+def needs(package, release):
+    return pytest.mark.skipif(is_older(package, release), reason=f"needs {package} {release}")
+
+
+def averaging_callback(name):
+    """Return one of Lightning's weight-averaging classes, or skip the test."""
+    if is_older("lightning", "2.6"):
+        pytest.skip("needs lightning 2.6")
+    return getattr(lightning_callbacks, name)
 
 
 def quiet_trainer(*callbacks, trainer_class=Trainer, **options):

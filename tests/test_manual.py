@@ -19,7 +19,7 @@ from tests.manual_support import PAGES, blocks, commands, readers_objects, write
 
 # These have a test of their own, below or beside what they describe.
 CHECKED_CLOSELY = {"first-steps.md", "low-bit.md", "own-rule.md", "tutorial.md"}
-LEAVE_OUT_IMPORTS = {"evolutional-dropout.md", "rules.md"}
+LEAVE_OUT_IMPORTS = {"rules.md"}
 BRIEFLY = ["--trainer.max_epochs", "1", *QUIET.split()]
 
 

@@ -14,6 +14,7 @@ from lightning_sdr._checks import check_version
 from lightning_sdr._names import is_a, plain_name, some_names
 from lightning_sdr._seeding import derive_seed, seeded_global_generator
 from lightning_sdr.callbacks.base import PortableCallback
+from lightning_sdr.callbacks.internals import count_saved_batch
 from lightning_sdr.dropout.layers import EvolutionalDropout
 from lightning_sdr.dropout.surgery import Injection, Surgery
 
@@ -70,6 +71,10 @@ class EvolutionalDropoutCallback(PortableCallback):
         what = "The checkpoint's evolutional dropout state"
         check_version(what, state_dict.get("version"), STATE_VERSION)
         self._seed = state_dict["seed"]
+
+    @override
+    def on_load_checkpoint(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        count_saved_batch(trainer)
 
     @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:

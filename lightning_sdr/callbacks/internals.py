@@ -9,6 +9,8 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.core.mixins.hparams_mixin import _given_hyperparameters_context
 from torch.optim import Optimizer
 
+from lightning_sdr._versions import is_older
+
 
 def callbacks_of(trainer: Trainer) -> list[Callback]:
     callbacks: list[Callback] = trainer.callbacks  # type: ignore[attr-defined]
@@ -39,6 +41,21 @@ def batches_begun_in_epoch(trainer: Trainer) -> int:
 
 def is_resuming(trainer: Trainer) -> bool:
     return bool(trainer.fit_loop.restarting)
+
+
+def count_saved_batch(trainer: Trainer) -> None:
+    """Make a resume go on after the checkpoint's last batch. Call it while that is loaded.
+
+    Lightning 2.4 would repeat the batch if the checkpoint was saved in `on_train_batch_end`.
+    """
+    if is_older("lightning", "2.5"):
+        loops = trainer._checkpoint_connector._loaded_checkpoint.get("loops", {})
+        progress = loops.get("fit_loop", {}).get("epoch_loop.batch_progress")
+        if progress and progress["total"]["completed"] < progress["total"]["processed"]:
+            for counts in (progress["total"], progress["current"]):
+                counts["completed"] = counts["processed"]
+            # Until validation has run, it would not see that the epoch is over.
+            trainer.fit_loop.epoch_loop.val_loop._has_run = progress["is_last_batch"]
 
 
 def restart_training_batches(trainer: Trainer) -> None:

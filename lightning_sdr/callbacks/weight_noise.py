@@ -14,6 +14,7 @@ from lightning_sdr.callbacks import checks, internals, logs
 from lightning_sdr.callbacks.base import PortableCallback
 from lightning_sdr.callbacks.cadence import Cadence
 from lightning_sdr.callbacks.evaluation import DeployedEvaluation
+from lightning_sdr.callbacks.internals import count_saved_batch
 from lightning_sdr.callbacks.noisy_fit import NoisyFit
 from lightning_sdr.callbacks.statistics import SETTLE_BATCHES, Statistics
 from lightning_sdr.sdr.access import NoiseAccess
@@ -134,6 +135,7 @@ class WeightNoiseCallback(NoiseAccess, PortableCallback):
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
+        count_saved_batch(trainer)
         saved = checkpoint["callbacks"].get(self.state_key)
         if saved is None or not self._fits(saved):
             self.load_state_dict({"version": FORMAT_VERSION})

@@ -9,7 +9,12 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint, ModelCheckpoint
 from typing_extensions import override
 
-from lightning_sdr.callbacks.internals import batches_begun_in_epoch, is_dry_run, skip_this_save
+from lightning_sdr.callbacks.internals import (
+    batches_begun_in_epoch,
+    count_saved_batch,
+    is_dry_run,
+    skip_this_save,
+)
 from lightning_sdr.cli.failures import Terminated, set_handler
 
 _SECONDS_BETWEEN_SAVES = 600.0
@@ -25,6 +30,10 @@ class LastCheckpoint(Checkpoint):
         self._saved_at = time.monotonic()
         self._signalled = False
         self._stopping = False
+
+    @override
+    def on_load_checkpoint(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        count_saved_batch(trainer)
 
     @override
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:

@@ -14,7 +14,7 @@ from lightning_sdr.data.card import find_card
 from lightning_sdr.data.images import ImageDataModule
 from lightning_sdr.experiments.run.recording import Recorder
 from lightning_sdr.recipes import ConfigError, Run, build, describe, resolve
-from lightning_sdr.recipes.checkpoints import replacing
+from lightning_sdr.recipes.checkpoints import replacing, safe_loading
 from lightning_sdr.recipes.files import Config
 from lightning_sdr.recipes.resolving import for_checkpoint
 
@@ -33,7 +33,7 @@ def main(command: str, argv: Sequence[str]) -> None:
     hide_advertising()
     run, config, ckpt_path = _build(command, request)
     with explaining_a_misfit(ckpt_path):
-        options = {"datamodule": run.data, "ckpt_path": ckpt_path, "weights_only": True}
+        options = {"datamodule": run.data, "ckpt_path": ckpt_path, **safe_loading(run.trainer)}
         note = None if command == "validate" else note_on_test_data(run)
         rows: dict[str, object] = {"note": note, "checkpoint": ckpt_path or "none"}
         metrics: dict[str, float] = {}

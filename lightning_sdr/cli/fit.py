@@ -30,6 +30,7 @@ from lightning_sdr.data.card import find_card
 from lightning_sdr.data.images import ImageDataModule
 from lightning_sdr.experiments.run.recording import Recorder
 from lightning_sdr.recipes import ConfigError, Run, build, describe, resolve
+from lightning_sdr.recipes.checkpoints import safe_loading
 from lightning_sdr.recipes.errors import disk_fault, is_bad_input, writing_to
 from lightning_sdr.recipes.files import Config
 from lightning_sdr.recipes.resolving import for_checkpoint
@@ -90,7 +91,7 @@ def _prepare_resume(run: Run, ckpt_path: str | None) -> None:
 
 def _fit_and_test(run: Run, ckpt_path: str | None) -> dict[str, float]:
     trainer = run.trainer
-    trainer.fit(run.model, datamodule=run.data, ckpt_path=ckpt_path, weights_only=True)
+    trainer.fit(run.model, datamodule=run.data, ckpt_path=ckpt_path, **safe_loading(trainer))
     metrics = {key: value.item() for key, value in trainer.callback_metrics.items()}
     unlabelled = isinstance(run.data, ImageDataModule) and not run.data.has_test_set
     if has_stage(run, "test") and not unlabelled:

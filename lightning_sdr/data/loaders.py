@@ -14,6 +14,7 @@ from lightning_sdr._seeding import derive_seed
 from lightning_sdr.callbacks.internals import (
     batches_done,
     batches_done_in_epoch,
+    count_saved_batch,
     is_overfitting,
     is_resuming,
 )
@@ -43,6 +44,8 @@ class ResumableDataModule(LightningDataModule):
     @override
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.saved_seed.load_state_dict(state_dict)
+        if self.trainer is not None:
+            count_saved_batch(self.trainer)
 
 
 class _ShardedLoader:

@@ -1,15 +1,19 @@
-"""Writing files so that a kill at any moment leaves the old one or the new one, whole."""
+"""Checkpoints that a kill at any moment leaves whole, and that load without running code."""
 
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import torch
+from lightning.fabric.utilities.cloud_io import _load
+from lightning.pytorch import Trainer
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 from typing_extensions import override
 
+from lightning_sdr._versions import is_older
 from lightning_sdr.recipes.errors import writing_to
 
 
@@ -41,3 +45,13 @@ class AtomicCheckpointIO(TorchCheckpointIO):
             return
         with replacing(Path(path)) as stream:
             torch.save(checkpoint, stream)
+
+
+def safe_loading(trainer: Trainer) -> dict[str, Any]:
+    """Return the options with which `trainer.fit` or `test` loads with `weights_only=True`."""
+    if not is_older("lightning", "2.6"):
+        return {"weights_only": True}
+    # Older releases have no such option, and would unpickle anything.
+    if isinstance(reader := trainer.strategy.checkpoint_io, TorchCheckpointIO):
+        vars(reader)["load_checkpoint"] = partial(_load, map_location="cpu", weights_only=True)
+    return {}

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from lightning_sdr._versions import require
 from lightning_sdr.sdr import rule_calls, shipped
 from lightning_sdr.sdr.engine import Engine
 from lightning_sdr.sdr.leaks import DerivedWeights
@@ -80,6 +81,7 @@ def to_torchao(
     Linear, Conv2d and Embedding weights become torchao's integer tensors. Any other selected
     parameter gets the rounded values, and stays a float.
     """
+    require("torch", "2.6", "to_torchao")
     try:
         from torchao.quantization import IntxWeightOnlyConfig, PerAxis, PerGroup, quantize_
     except ImportError as error:

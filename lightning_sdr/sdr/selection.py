@@ -8,7 +8,7 @@ from operator import attrgetter, methodcaller
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule
+from torch.distributed._composable.fsdp import FSDPModule  # Its only home in torch 2.5.
 from torch.nn.modules.conv import _ConvTransposeNd
 from torch.nn.parameter import is_lazy
 from torch.optim.swa_utils import AveragedModel

@@ -2,15 +2,13 @@
 
 import copy
 
-import pytest
 import torch
 from lightning.pytorch import Callback, LightningModule
-from lightning.pytorch import callbacks as lightning_callbacks
 from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
-from tests.helpers import assert_same, quiet_trainer, snapshot
+from tests.helpers import WEIGHTS_ONLY, assert_same, averaging_callback, quiet_trainer, snapshot
 
 BATCHES = 6
 _EXAMPLES = torch.randn(BATCHES, 4, 6, generator=torch.Generator().manual_seed(1))
@@ -73,7 +71,7 @@ def fit(module, *callbacks, validate=False, ckpt_path=None, **options):
     trainer = quiet_trainer(*callbacks, **options)
     if not validate:
         trainer.limit_val_batches = 0
-    resume = {"ckpt_path": ckpt_path, "weights_only": True} if ckpt_path else {}
+    resume = {"ckpt_path": ckpt_path, **WEIGHTS_ONLY} if ckpt_path else {}
     trainer.fit(module, loader(), loader(), **resume)
     return trainer
 
@@ -169,10 +167,8 @@ class EndsEpochsEarly(Probe):
 
 def constant_averaging(**options):
     """Average after every step and epoch."""
-    if not hasattr(lightning_callbacks, "WeightAveraging"):
-        pytest.skip("needs Lightning 2.6")
 
-    class Always(lightning_callbacks.WeightAveraging):
+    class Always(averaging_callback("WeightAveraging")):
         def should_update(self, step_idx=None, epoch_idx=None):
             return True
 

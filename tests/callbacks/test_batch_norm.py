@@ -5,7 +5,6 @@ from functools import partial
 import pytest
 import torch
 from lightning.pytorch import LightningModule
-from lightning.pytorch.callbacks import EMAWeightAveraging
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -17,7 +16,7 @@ from lightning_sdr import (
     refresh_batch_norm,
 )
 from tests.callbacks.sdr_support import on
-from tests.helpers import assert_same, quiet_trainer, snapshot
+from tests.helpers import assert_same, averaging_callback, quiet_trainer, snapshot
 
 BATCHES = torch.randn(8, 32, 4, generator=torch.Generator().manual_seed(0))
 
@@ -131,7 +130,9 @@ def test_a_resume_among_the_last_batches_is_exact(step):
 @pytest.mark.parametrize("ending", ["early", "stream", "average"])
 def test_an_end_that_cannot_be_foreseen_names_the_call_that_mends_it(ending):
     stop = on("on_train_epoch_end", lambda trainer, _: setattr(trainer, "should_stop", True))
-    extra = {"early": [stop], "stream": [], "average": [EMAWeightAveraging()]}[ending]
+    extra = [stop] if ending == "early" else []
+    if ending == "average":
+        extra = [averaging_callback("EMAWeightAveraging")()]
     module, stream = Normed(), (batch for batch in BATCHES)
     with pytest.warns(UserWarning, match=r"BatchNorm.*refresh_batch_norm\(model, train_loader\)"):
         train(module, lasting(), *extra, data=stream if ending == "stream" else None)

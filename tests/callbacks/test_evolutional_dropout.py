@@ -5,7 +5,7 @@ import lightning.pytorch as pl
 import pytest
 import pytorch_lightning
 import torch
-from lightning.pytorch.callbacks import EMAWeightAveraging, LambdaCallback, ModelCheckpoint
+from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.tuner import Tuner
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader
 from lightning_sdr.callbacks.evolutional_dropout import EvolutionalDropoutCallback
 from lightning_sdr.dropout import EvolutionalDropout
 from tests.callbacks.sdr_support import Probe, loader
-from tests.helpers import quiet_trainer
+from tests.helpers import averaging_callback, quiet_trainer
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "evolutional-dropout-v1.ckpt"
 
@@ -153,7 +153,8 @@ def test_layers_made_in_configure_model_are_found_and_ema_runs():
 
     model = Late()
     model.net[1] = nn.Identity()
-    assert list(fit(model, EMAWeightAveraging())[1].probabilities) == ["net.1"]
+    average = averaging_callback("EMAWeightAveraging")()
+    assert list(fit(model, average)[1].probabilities) == ["net.1"]
 
 
 def test_layer_that_never_runs_is_named_once():

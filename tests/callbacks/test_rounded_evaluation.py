@@ -2,11 +2,11 @@
 
 import pytest
 import torch
-from lightning.pytorch.callbacks import EMAWeightAveraging, ModelCheckpoint
+from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lightning_sdr import AnalogNoise, Rounding, WeightNoiseCallback, round_as_trained
 from tests.callbacks.sdr_support import Manual, Probe, fit, loader, on, standstill
-from tests.helpers import assert_same, quiet_trainer, snapshot
+from tests.helpers import assert_same, averaging_callback, needs, quiet_trainer, snapshot
 from tests.sdr.support import by_torchao
 
 
@@ -65,7 +65,9 @@ def test_an_average_is_evaluated_rounded_and_stays_exact(order):
     module = Watched()
     fit(
         module,
-        *[EMAWeightAveraging(decay=0.5), WeightNoiseCallback(Rounding(2))][::order],
+        *[averaging_callback("EMAWeightAveraging")(decay=0.5), WeightNoiseCallback(Rounding(2))][
+            ::order
+        ],
         validate=True,
     )
     assert torch.equal(module.evaluated, by_torchao(module.net[0].weight, 2))
@@ -79,7 +81,9 @@ def test_an_error_in_validation_leaves_the_exact_weights():
     module.assert_unmoved()
 
 
-@pytest.mark.parametrize("way", ["round_weights", "to_torchao", "checkpoint"])
+@pytest.mark.parametrize(
+    "way", ["round_weights", pytest.param("to_torchao", marks=needs("torch", "2.6")), "checkpoint"]
+)
 def test_exactly_what_was_trained_is_shipped(way):
     module, callback = Watched(), WeightNoiseCallback(Rounding((3, 4)))
     module.net[2].requires_grad_(False)

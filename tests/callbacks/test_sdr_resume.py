@@ -12,7 +12,7 @@ from torch import nn
 
 from lightning_sdr import EvolutionalDropoutCallback, StochasticDeltaRule
 from tests.callbacks.sdr_support import BATCHES, Manual, Probe, fit, fp16, loader, on
-from tests.helpers import FIXTURES, assert_same, quiet_trainer, snapshot
+from tests.helpers import FIXTURES, assert_same, needs, quiet_trainer, snapshot
 
 
 class Stop(Exception):
@@ -172,6 +172,7 @@ def test_format_1_opens_whole_and_trains_on():
     assert len(module.draws) == 2 * BATCHES - 4
 
 
+@needs("lightning", "2.5")
 def test_evaluation_reads_sigma_from_a_checkpoint():
     trained = StochasticDeltaRule()
     fit(Probe(), trained).save_checkpoint("end.ckpt")
@@ -193,6 +194,7 @@ def test_a_checkpoint_loads_without_this_package():
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "2"
 
 
+@needs("lightning", "2.6")
 def test_the_tuner_leaves_the_run_as_it_would_have_been():
     class Tunable(Probe):
         lr, batch_size = 0.05, 1

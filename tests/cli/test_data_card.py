@@ -9,7 +9,7 @@ from PIL import Image
 from lightning_sdr.data import ImageFolderDataModule
 from lightning_sdr.models import LitMLP
 from tests.cli.commands import PHOTOS, printed_rows, refusal, rows_of, run, write_photos
-from tests.helpers import quiet_trainer
+from tests.helpers import WEIGHTS_ONLY, quiet_trainer
 
 
 def test_a_renamed_class_is_named_by_every_command(photo_run, capsys):
@@ -50,7 +50,7 @@ def test_the_checkpoints_preprocessing_beats_the_datas_and_the_flags(photo_run, 
         (LitMLP.load_from_checkpoint(checkpoint, map_location="cpu"), None),
     ]:
         data = ImageFolderDataModule(root="photos", **other)
-        (scores,) = quiet_trainer().test(model, data, ckpt_path, verbose=False, weights_only=True)
+        (scores,) = quiet_trainer().test(model, data, ckpt_path, verbose=False, **WEIGHTS_ONLY)
         assert scores["test/loss"] == pytest.approx(float(expected), rel=1e-3)
 
 

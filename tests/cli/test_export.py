@@ -9,7 +9,6 @@ import onnxruntime
 import pytest
 import torch
 from PIL import Image
-from torchao.quantization import IntxWeightOnlyConfig, PerAxis, quantize_
 
 from lightning_sdr.cli import export
 from tests.cli.commands import (
@@ -60,7 +59,8 @@ def test_after_rounding_the_export_holds_torchaos_rounded_weights(capsys):
     checkpoint = Path(saved["checkpoint"])
     layer = torch.nn.Linear(192, 16, bias=False)
     layer.load_state_dict({"weight": load(checkpoint)["state_dict"]["network.fc1.weight"]})
-    quantize_(layer, IntxWeightOnlyConfig(weight_dtype=torch.int3, granularity=PerAxis(0)))
+    ao = pytest.importorskip("torchao.quantization")
+    ao.quantize_(layer, ao.IntxWeightOnlyConfig(weight_dtype=torch.int3, granularity=ao.PerAxis(0)))
 
     run(f"export {checkpoint} --output model.onnx")
     stored = {tensor.name: tensor for tensor in onnx.load("model.onnx").graph.initializer}

@@ -6,7 +6,6 @@ from pathlib import Path
 import pytest
 import torch
 from scipy import stats
-from torchao.quantization import IntxWeightOnlyConfig, PerAxis, PerGroup, quantize_
 
 from lightning_sdr.experiments.run import scoring
 from tests.experiments import own_code
@@ -132,7 +131,8 @@ def test_robustness_is_scored_after_refreshing_batch_norm(regress):
     inputs = Points(0, 48).inputs
     model.norm.running_mean, model.norm.running_var = inputs.mean(0), inputs.var(0)
     refreshed = error_on_test_data(model)
-    quantize_(model, IntxWeightOnlyConfig(torch.int3, PerAxis(0)))
+    ao = pytest.importorskip("torchao.quantization")
+    ao.quantize_(model, ao.IntxWeightOnlyConfig(torch.int3, ao.PerAxis(0)))
     scores = {c: measure(done, "test", c)["none"]["mean"] for c in ("refreshed", "bits")}
     # The variance within three shuffled batches is only near the whole set's.
     assert scores == pytest.approx(
@@ -148,7 +148,8 @@ def test_bits_are_scored_as_torchao_would_quantize_the_model(regress):
     done = regress(arms=["rounding"], bits=[3], group_size=8)
     assert "does not fit network.0.weight" in done.advice.replace("'", "")
     model, _ = stored_model(done)
-    quantize_(model.network[3], IntxWeightOnlyConfig(torch.int3, PerGroup(8)))
+    ao = pytest.importorskip("torchao.quantization")
+    ao.quantize_(model.network[3], ao.IntxWeightOnlyConfig(torch.int3, ao.PerGroup(8)))
     (rounded, _) = (m for m in done.results["measures"] if m["condition"] == "bits")
     assert rounded["arms"]["none"]["mean"] == pytest.approx(error_on_test_data(model), rel=1e-4)
     assert (rounded["grid"], rounded["group_size"]) == ("torchao", 8)

@@ -11,7 +11,7 @@ from lightning_sdr.experiments.judge.curves import with_histories
 from lightning_sdr.experiments.records import ArmResult
 from lightning_sdr.experiments.run.recording import Recorder, sigma_histogram
 from tests.experiments.own_code import Points, Regressor, Sums
-from tests.helpers import quiet_trainer
+from tests.helpers import WEIGHTS_ONLY, quiet_trainer
 
 
 def test_the_history_holds_what_the_run_did():
@@ -50,7 +50,7 @@ def test_a_resumed_fit_continues_the_curves():
     quiet_trainer(Recorder("run"), saver, max_epochs=1).fit(Regressor(), Sums())
     trainer = quiet_trainer(Recorder("run"), ModelCheckpoint("first"))
     with pytest.warns(UserWarning, match="exists and is not empty"):
-        trainer.fit(Regressor(), Sums(), ckpt_path=saver.best_model_path, weights_only=True)
+        trainer.fit(Regressor(), Sums(), ckpt_path=saver.best_model_path, **WEIGHTS_ONLY)
     curves = HISTORY.contents(HISTORY.read(Path("run/history.json")))["curves"]
     assert [point[:2] for point in curves["train/loss"]] == [[3, 1], [6, 2]]
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import pytest
-from lightning.pytorch.callbacks import Callback, WeightAveraging
+from lightning.pytorch.callbacks import Callback
 from torch import nn
 
 from lightning_sdr.experiments import compare
@@ -11,6 +11,7 @@ from lightning_sdr.experiments.run.perturbations import round_to_bits
 from tests.data.stand_ins import write_image_folder
 from tests.experiments import own_code
 from tests.experiments.own_code import Walker
+from tests.helpers import averaging_callback
 
 
 def means_on_test_data(done):
@@ -76,7 +77,7 @@ def test_another_name_in_test_step_shows_after_one_run(with_objects, events):
 
 
 def test_early_stopping_tests_the_averaged_weights_that_validated_best(with_objects, events):
-    trainer = {"max_epochs": 6, "callbacks": [WeightAveraging()]}
+    trainer = {"max_epochs": 6, "callbacks": [averaging_callback("WeightAveraging")()]}
     with_objects(model=Walker, data=None, metric="error", trainer=trainer, early_stopping=True)
     # The mean of 1 to 6, then that of 1 to 3.
     assert [weight for _, weight in events("tested")] == [3.5, 2]

@@ -19,7 +19,7 @@ from lightning_sdr.models import (
     LitSmallConvNet,
 )
 from lightning_sdr.models.scores import Scores
-from tests.helpers import quiet_trainer
+from tests.helpers import WEIGHTS_ONLY, quiet_trainer
 
 DIGITS = {"in_channels": 1, "image_size": 8}
 
@@ -155,16 +155,16 @@ def test_checkpoints_hold_primitives_whatever_a_sweep_passes():
     trainer = quiet_trainer(max_epochs=1)
     trainer.fit(model, loader())
     trainer.save_checkpoint("model.ckpt")
-    loaded = LitMLP.load_from_checkpoint("model.ckpt", weights_only=True)
+    loaded = LitMLP.load_from_checkpoint("model.ckpt", **WEIGHTS_ONLY)
     assert (loaded.hparams.hidden_sizes, loaded.learning_rate) == ([5, 6], 0.01)
     torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
 
 
 def test_the_first_checkpoint_format_resumes_and_a_newer_one_is_refused():
     path = Path(__file__).parent / "fixtures" / "mlp-version-1.ckpt"
-    model = LitMLP.load_from_checkpoint(path, weights_only=True)
+    model = LitMLP.load_from_checkpoint(path, **WEIGHTS_ONLY)
     data, trainer = DigitsDataModule(train_size=8, batch_size=4), quiet_trainer()
-    trainer.fit(model, datamodule=data, ckpt_path=path, weights_only=True)
+    trainer.fit(model, datamodule=data, ckpt_path=path, **WEIGHTS_ONLY)
     trainer.save_checkpoint("resumed.ckpt")
     checkpoint = torch.load("resumed.ckpt", weights_only=True)
     assert checkpoint["global_step"] == 4

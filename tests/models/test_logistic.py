@@ -13,7 +13,7 @@ from lightning_sdr.callbacks.evolutional_dropout import EvolutionalDropoutCallba
 from lightning_sdr.callbacks.stochastic_delta_rule import StochasticDeltaRule
 from lightning_sdr.data import LibSVMDataModule
 from lightning_sdr.models import LitLogisticRegression
-from tests.helpers import quiet_trainer
+from tests.helpers import WEIGHTS_ONLY, quiet_trainer
 
 KINDS = ["standard", "uniform", "data-dependent"]
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "logistic-v1.ckpt"
@@ -149,7 +149,7 @@ def test_resume_is_exact_even_under_another_seed(kind, step):
     torch.manual_seed(99)
     resumed = LitLogisticRegression(dropout=0.5, dropout_kind=kind)
     path = f"saved/step={step}.ckpt"
-    trainer().fit(resumed, file_data(), ckpt_path=path, weights_only=True)
+    trainer().fit(resumed, file_data(), ckpt_path=path, **WEIGHTS_ONLY)
     assert resumed.linear.num_updates == 3 * 43
     torch.testing.assert_close(resumed.state_dict(), whole.state_dict(), rtol=0, atol=0)
 
@@ -170,7 +170,7 @@ def test_a_checkpoint_knows_the_width_that_came_from_the_data():
     model, trainer = LitLogisticRegression(learning_rate=np.float64(0.5)), quiet_trainer()
     trainer.fit(model, file_data(val_fraction=0))
     trainer.save_checkpoint("model.ckpt")
-    loaded = LitLogisticRegression.load_from_checkpoint("model.ckpt", weights_only=True)
+    loaded = LitLogisticRegression.load_from_checkpoint("model.ckpt", **WEIGHTS_ONLY)
     assert loaded.num_features == 12
     assert torch.equal(loaded.weight, model.weight)
     fresh = LitLogisticRegression()
@@ -180,7 +180,7 @@ def test_a_checkpoint_knows_the_width_that_came_from_the_data():
 
 def test_the_first_checkpoint_format_loads():
     # Saved after a step of size 1 on the row (1, 0) with label 1, then on (0, 2) with label 0.
-    model = LitLogisticRegression.load_from_checkpoint(FIXTURE, weights_only=True)
+    model = LitLogisticRegression.load_from_checkpoint(FIXTURE, **WEIGHTS_ONLY)
     assert [w.tolist() for w in both_iterates(model)] == [[0.5, -1.0], [0.25, 0.0]]
 
 

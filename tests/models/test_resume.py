@@ -7,7 +7,7 @@ from lightning.pytorch import Callback
 from lightning_sdr.data import DigitsDataModule, ImageNetDataModule
 from lightning_sdr.models import LitMLP
 from tests.data.stand_ins import write_image_folder
-from tests.helpers import quiet_trainer
+from tests.helpers import needs, quiet_trainer
 
 
 class SaveEverywhere(Callback):
@@ -83,6 +83,7 @@ def test_resume_after_an_exception_repeats_the_broken_batch():
     torch.testing.assert_close(resumed, train(digits(), {}, 0), rtol=0, atol=0)
 
 
+@needs("lightning", "2.6")
 def test_a_callback_may_read_the_whole_loader_without_disturbing_a_resume():
     sizes = []
 

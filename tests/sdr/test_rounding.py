@@ -9,7 +9,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from lightning_sdr import RelativeNoise, Rounding, WeightNoise, round_weights, to_torchao
-from tests.helpers import assert_same, snapshot
+from tests.helpers import assert_same, needs, snapshot
 from tests.sdr.support import backward, by_torchao, draw, network
 
 
@@ -160,6 +160,7 @@ def test_a_failure_while_writing_leaves_the_exact_weights():
 
 
 @pytest.mark.parametrize("group_size", [None, 8])
+@needs("torch", "2.6")
 def test_torchaos_model_computes_what_was_trained(group_size):
     from transformers import GPT2Config, GPT2LMHeadModel
 

@@ -23,6 +23,7 @@ from lightning_sdr.experiments.run.session import Session
 from lightning_sdr.experiments.run.store import Weights
 from lightning_sdr.experiments.run_spec import RunSpec, digest
 from lightning_sdr.recipes import ConfigError
+from lightning_sdr.recipes.checkpoints import safe_loading
 from lightning_sdr.recipes.stacking import is_ours
 
 
@@ -116,7 +117,10 @@ def train(
         # Scoring then meets the generators as `setup` did, so a random split comes out the same.
         with isolate_rng():
             built.trainer.fit(
-                built.model, datamodule=built.data, ckpt_path=checkpoint.usable(), weights_only=True
+                built.model,
+                datamodule=built.data,
+                ckpt_path=checkpoint.usable(),
+                **safe_loading(built.trainer),
             )
     except SIGTERMException:
         raise SystemExit(128 + signal.SIGTERM) from None  # Lightning's own would report success.
