@@ -119,3 +119,28 @@ def test_an_edit_of_ours_counts_only_for_the_runs_that_use_it(monkeypatch):
     monkeypatch.setattr(fingerprints, "_our_module", with_another_engine)
     assert fingerprint(LitMLP) == before[0]
     assert fingerprint(StochasticDeltaRule) != before[1]
+
+
+def test_an_edit_at_the_end_of_a_long_chain_of_calls_changes_it():
+    def chain(last):
+        names = {"__name__": "__main__"}
+        exec("".join(f"def f{n}(): return f{n + 1}()\n" for n in range(2000)), names)
+        exec(f"def f2000(): return {last}", names)
+        return fingerprint(names["f0"])
+
+    assert chain(1) == chain(1) != chain(2)
+
+
+@pytest.mark.parametrize("installed", [True, False])
+def test_a_library_outside_site_packages_is_not_followed(installed, monkeypatch):
+    Path("library").mkdir()
+    if installed:
+        Path("library-1.0.dist-info").mkdir()
+    library = ModuleType("library")
+    library.__file__ = str(Path("library/__init__.py").absolute())
+    monkeypatch.setitem(sys.modules, "library", library)
+    found = set()
+    for value in (1, 2):
+        exec(f"def function(): return {value}", vars(library))
+        found.add(fingerprint(library.function))
+    assert len(found) == (1 if installed else 2)

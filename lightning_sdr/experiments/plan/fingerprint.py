@@ -9,6 +9,7 @@ import dis
 import hashlib
 import inspect
 import sys
+from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import cache, cached_property
@@ -26,6 +27,21 @@ from lightning.pytorch import Trainer
 _REVISION = 2
 _PACKAGE = "lightning_sdr"
 _MUTATORS = {"append", "extend", "add", "pop", "clear", "insert"}
+# Never the user's own, even where they were built from source.
+_FRAMEWORKS = {"torch", "torchvision", "torchmetrics", "lightning", "pytorch_lightning", "numpy"}
+
+
+@cache
+def _is_installed(package: str, place: str) -> bool:
+    """`place` is the package's first file, or its folder. An editable install does not count."""
+    if package in _FRAMEWORKS or package in sys.stdlib_module_names:
+        return True
+    path = Path(place)
+    if {"site-packages", "dist-packages"} & set(path.parts):
+        return True
+    # As `pip install --target` leaves it.
+    top = path.parent if path.stem == "__init__" else path
+    return any(top.parent.glob(f"{package}-*.dist-info"))
 
 
 def _origin(module: str | None) -> str:
@@ -37,8 +53,7 @@ def _origin(module: str | None) -> str:
         return "user's"
     loaded = sys.modules.get(package)
     place = getattr(loaded, "__file__", None) or next(iter(getattr(loaded, "__path__", [])), "")
-    installed = {"site-packages", "dist-packages"} & set(Path(place).parts)
-    return "installed" if installed or package in sys.stdlib_module_names else "user's"
+    return "installed" if _is_installed(package, place) else "user's"
 
 
 def _parsed(file: Path) -> tuple[str, set[str]]:
@@ -94,6 +109,16 @@ class _Walk:
         self.our_modules: set[str] = set()
         # The objects are held, so that no id is used again.
         self._seen: dict[int, tuple[int, object]] = {}
+        self._waiting: deque[type | FunctionType] = deque()
+
+    def finish(self) -> None:
+        """Add the user's definitions in turn, as a large project is too deep for recursion."""
+        while self._waiting:
+            definition = self._waiting.popleft()
+            if isinstance(definition, type):
+                self._add_class(definition)
+            else:
+                self._add_function(definition)
 
     def _say(self, *parts: object) -> None:
         self.hash.update(repr(parts).encode(errors="backslashreplace"))
@@ -158,16 +183,17 @@ class _Walk:
                 self.our_modules.add(definition.__module__)
             if "<locals>" in definition.__qualname__ and isinstance(definition, FunctionType):
                 self._add_all(_closure(definition).values())
-        elif isinstance(definition, type):
-            self._add_all(definition.__bases__)
-            members = vars(definition).items()
-            self._add_all(
-                (name, member)
-                for name, member in members
-                if inspect.isroutine(member) or not name.startswith(("__", "_abc_"))
-            )
         else:
-            self._add_function(definition)
+            self._say("below")
+            self._waiting.append(definition)
+
+    def _add_class(self, kind: type) -> None:
+        self._add_all(kind.__bases__)
+        self._add_all(
+            (name, member)
+            for name, member in vars(kind).items()
+            if inspect.isroutine(member) or not name.startswith(("__", "_abc_"))
+        )
 
     def _add_function(self, function: FunctionType) -> None:
         codes = list(_code_objects(function.__code__))
@@ -199,9 +225,8 @@ class _Walk:
     def _add_late_import(self, module: str) -> None:
         # By its file, since it may or may not be loaded yet.
         with suppress(ImportError, ValueError, OSError, SyntaxError):
-            spec = find_spec(module.partition(".")[0])
-            top = Path(spec.origin or "") if spec else Path()
-            if {"site-packages", "dist-packages"} & set(top.parts):
+            spec = find_spec(package := module.partition(".")[0])
+            if spec and _is_installed(package, spec.origin or ""):
                 return
             if (spec := find_spec(module)) and (spec.origin or "").endswith(".py"):
                 self._say(_parsed(Path(str(spec.origin)))[0])
@@ -210,6 +235,7 @@ class _Walk:
 def fingerprint(value: object) -> str:
     walk = _Walk()
     walk.add((_REVISION, value))
+    walk.finish()
     modules: dict[str, str] = {}
     waiting = list(walk.our_modules)
     while waiting:
