@@ -59,7 +59,12 @@ def count_saved_batch(trainer: Trainer) -> None:
 
 
 def restart_training_batches(trainer: Trainer) -> None:
-    iter(trainer.fit_loop._data_fetcher or ())
+    """Make a new iterator for the coming epoch, unless Lightning is about to."""
+    loop = trainer.fit_loop
+    # Releases without `is_resuming` also start the first epoch after a resume afresh.
+    resuming = loop.epoch_loop.restarting or getattr(loop, "is_resuming", False)
+    if trainer.current_epoch == 0 or resuming:
+        iter(loop._data_fetcher or ())
 
 
 def skips_backward(trainer: Trainer) -> bool:

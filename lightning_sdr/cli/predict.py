@@ -84,9 +84,15 @@ def _as_text(cell: str, prefix: str) -> str:
     return prefix + cell if cell.lstrip(" ").startswith(_FORMULA_STARTS) else cell
 
 
+def _accelerator() -> str | None:
+    if torch.cuda.is_available():
+        return "cuda"
+    return "mps" if torch.backends.mps.is_available() else None
+
+
 def _labelled(trained: Trained, paths: Iterator[str]) -> Iterator[tuple[str, str, str]]:
     on_cpu = trained.config["trainer"]["accelerator"] == "cpu"
-    device = None if on_cpu else torch.accelerator.current_accelerator(check_available=True)
+    device = None if on_cpu else _accelerator()
     classifier, card = trained.classifier.to(device), trained.card
     batch_size = min(_MOST_IN_A_BATCH, max(1, _PIXELS_IN_A_BATCH // card.image_size**2))
     while batch := list(islice(paths, batch_size)):

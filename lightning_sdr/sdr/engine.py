@@ -3,13 +3,14 @@
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import nn
 from torch.autograd.grad_mode import _unsafe_preserve_version_counter
 
+from lightning_sdr._versions import is_older
 from lightning_sdr.sdr import rule_calls, shipped, state, write_backs
 from lightning_sdr.sdr.aliases import Aliases
 from lightning_sdr.sdr.bank import Bank, Kind
@@ -24,6 +25,16 @@ from lightning_sdr.sdr.write_backs import Trail
 _FIRST_AUDITS, _AUDIT_EVERY = 4, 100
 
 Ids = Collection[int] | None
+_ONE_COUNTER_AT_A_TIME = is_older("torch", "2.7")
+
+
+@contextmanager
+def _same_versions(parameters: tuple[nn.Parameter, ...]) -> Iterator[None]:
+    """Hide the writes in this context from autograd."""
+    with ExitStack() as stack:
+        for some in parameters if _ONE_COUNTER_AT_A_TIME else [parameters]:
+            stack.enter_context(_unsafe_preserve_version_counter(some))
+        yield
 
 
 class Engine:
@@ -281,13 +292,13 @@ class Engine:
         """Put μ back for a while. The result repeats the draw, around whatever μ is by then."""
         parameters = tuple(bank.parameters[at] for bank, some in self._held(ids) for at in some)
         # A graph that was built at the draw stays valid, as the same values return.
-        with _unsafe_preserve_version_counter(parameters):
+        with _same_versions(parameters):
             parts = self.restore(ids)
 
         def resume() -> None:
             if parts and not any(bank.held.intersection(some) for bank, some in parts):
                 self._reshard()
-                with _unsafe_preserve_version_counter(parameters):
+                with _same_versions(parameters):
                     self._hold_draw(parts)
                 for bank, _ in parts:
                     bank.tripwire.accept_versions()

@@ -3,6 +3,7 @@ from pathlib import Path
 import pytest
 
 from lightning_sdr.recipes import ConfigError, build, resolve
+from tests.helpers import needs
 
 CLEAN = "# Réglages\nmodel:\n  init_args:\n    learning_rate: 0.001\nsdr:\n  sigma_init: 0.001\n"
 LAUGHS = "k0: &k0 [0]\n" + "".join(f"k{n + 1}: &k{n + 1} [*k{n}, *k{n}]\n" for n in range(25))
@@ -59,6 +60,7 @@ def test_a_broken_config_is_named_with_its_fault(content, message):
     assert message in str(raised.value)
 
 
+@needs("lightning", "2.6")
 def test_a_config_saved_by_the_first_release_still_builds():
     config = resolve(["--config", str(SAVED)])
     assert config["format_version"] == 1

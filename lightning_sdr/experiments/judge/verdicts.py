@@ -3,6 +3,7 @@
 import statistics
 from collections.abc import Sequence
 
+import numpy as np
 from msgspec import structs
 from scipy import stats
 
@@ -76,7 +77,9 @@ def seeds_to_detect(gain: float, spread: float, comparisons: int, most: int) -> 
     """Return the fewest seeds that find `gain` with `POWER`, where differences have sd `spread`."""
     for seeds in range(2, most + 1):
         shift = gain / spread * seeds**0.5
-        if stats.nct.sf(_critical(seeds, comparisons), seeds - 1, min(shift, 1e3)) >= POWER:
+        with np.errstate(divide="ignore"):  # Older SciPy warns on the way to the right answer.
+            power = stats.nct.sf(_critical(seeds, comparisons), seeds - 1, min(shift, 1e3))
+        if power >= POWER:
             return seeds
     return None
 
