@@ -17,6 +17,7 @@ from lightning_sdr.cli.parsers import EXPORT_FORMATS, export_parser
 from lightning_sdr.cli.printing import hide_advertising, print_rows
 from lightning_sdr.cli.run_folders import check_new_file
 from lightning_sdr.cli.trained import Trained, load_trained, own_options
+from lightning_sdr.models.classifier import ImageClassifier
 from lightning_sdr.recipes import ConfigError
 from lightning_sdr.recipes.checkpoints import replacing
 
@@ -77,6 +78,10 @@ def _description(trained: Trained) -> dict[str, object]:
 
 
 def _traced(trained: Trained) -> ExportedProgram:
+    # The layout only speeds up training, and torch 2.5 cannot turn its pooling into ONNX.
+    if isinstance(model := trained.classifier.model, ImageClassifier) and model.channels_last:
+        model.channels_last = False
+        model.to(memory_format=torch.contiguous_format)
     # Two images, as a size of 1 would be taken for a constant.
     example, any_batch = (trained.blank_images(2),), ({0: Dim("batch")},)
     with torch.no_grad():
