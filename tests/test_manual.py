@@ -15,6 +15,7 @@ from tests import manual_support
 from tests.callbacks.sdr_support import Probe, fit, standstill
 from tests.cli.commands import PHOTOS, QUIET, REPOSITORY, rows_of, run
 from tests.data.stand_ins import work_offline
+from tests.helpers import needs
 from tests.manual_support import PAGES, blocks, commands, readers_objects, write_readers_files
 
 # These have a test of their own, below or beside what they describe.
@@ -45,6 +46,8 @@ def pages_with(contents, but=()):
 
 @pytest.mark.parametrize("page", pages_with(blocks, but=CHECKED_CLOSELY))
 def test_the_python_runs(page, readers_project):
+    if "to_torchao(" in "".join(blocks(page)):
+        pytest.importorskip("torchao")
     run_python_of(page)
 
 
@@ -107,6 +110,7 @@ def test_the_readme_leads_to_every_page():
     assert {page.name for page in REPOSITORY.glob("docs/*.md")} - linked == {"api.md"}
 
 
+@needs("torch", "2.6")
 def test_a_trained_model_becomes_a_three_bit_file():
     names = run_python_of("low-bit.md")
     assert names["accuracy"] > 0.9

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
-from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.distributed.tensor import DTensor
 from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
 
@@ -16,8 +16,11 @@ def shard_of(full: Tensor, like: Tensor) -> Tensor:
     """Cut this process's part from a tensor that every process holds whole."""
     if not isinstance(like, DTensor):
         return full
-    sharded = distribute_tensor(full, like.device_mesh, like.placements, src_data_rank=None)
-    return local(sharded).clone()
+    sizes, starts = compute_local_shape_and_global_offset(
+        full.shape, like.device_mesh, like.placements
+    )
+    part = full[tuple(slice(at, at + size) for at, size in zip(starts, sizes, strict=True))]
+    return part.detach().to(local(like).device, memory_format=torch.contiguous_format, copy=True)
 
 
 def sharded_like(part: Tensor, like: Tensor) -> Tensor:

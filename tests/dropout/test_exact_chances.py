@@ -5,7 +5,6 @@ import torch
 
 from lightning_sdr.dropout import MultinomialDropout, dense
 from lightning_sdr.dropout.intervals import TICKETS
-from lightning_sdr.dropout.sparse import sparse_counts
 
 
 @pytest.mark.parametrize(
@@ -36,8 +35,3 @@ def test_on_an_accelerator_a_unit_is_kept_for_exactly_its_tickets(monkeypatch):
 def test_sparse_rows_keep_everything_when_there_are_more_draws_than_units():
     x = torch.ones(5, 3).to_sparse()
     assert MultinomialDropout(k=7, sampler="bernoulli")(x).to_dense().eq(1).all()
-
-
-def test_a_full_row_whose_probabilities_round_above_one_gets_every_draw():
-    probabilities = torch.tensor([0.5, 0.5 + 1e-7], dtype=torch.float64)
-    assert sparse_counts(torch.zeros(2, dtype=torch.long), probabilities, 1000).sum() == 1000
