@@ -20,6 +20,7 @@ from lightning_sdr import (
     WeightNoise,
     WeightNoiseCallback,
 )
+from lightning_sdr._versions import is_older
 from tests.callbacks.sdr_support import Probe, fit, loss_of, on, standstill
 from tests.helpers import assert_same, snapshot
 from tests.rules import RULES
@@ -230,7 +231,9 @@ def fsdp_refuses_tensor_parallelism():
         fit(Sharded(), StochasticDeltaRule(), strategy=ModelParallelStrategy(1, 2), **OPTIONS)
 
 
-CASES = [name for name in list(globals()) if name.startswith(("ddp_", "plain_ddp_", "fsdp_"))]
+# In older releases, FSDP2 runs only on CUDA.
+KINDS = ("ddp_", "plain_ddp_") + (() if is_older("torch", "2.7") else ("fsdp_",))
+CASES = [name for name in list(globals()) if name.startswith(KINDS)]
 
 if __name__ == "__main__":
     dist.init_process_group("gloo")

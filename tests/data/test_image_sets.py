@@ -14,7 +14,7 @@ from lightning_sdr.data.augment import crop_and_flip, draw_augmentations
 from lightning_sdr.data.normalization import fit_normalizer
 from lightning_sdr.models import LitMLP
 from tests.data.stand_ins import whole, work_offline, write_torchvision_sets
-from tests.helpers import Operations, on_accelerators, quiet_trainer
+from tests.helpers import Operations, needs, on_accelerators, quiet_trainer
 
 
 def digits(seed=0, **options):
@@ -55,6 +55,7 @@ def test_standard_sets_read_the_files_in_root(name, tmp_path, monkeypatch):
         ("SVHN", "test_32x32.mat", "empty"),
     ],
 )
+@needs("torchvision", "0.22")  # Older ones drop the cause.
 def test_a_failed_download_says_which_files_go_where(name, file, folder, tmp_path, monkeypatch):
     work_offline(monkeypatch)
     with pytest.raises(FileNotFoundError, match="no network in tests") as caught:

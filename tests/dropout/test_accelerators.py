@@ -234,18 +234,20 @@ def probabilities_after_a_fit(model, accelerator="cpu"):
 
 
 def test_probabilities_outlive_a_graph_that_reuses_its_outputs():
-    latest = []
+    outputs = []
 
-    def overwriting(graph, inputs):
+    def recording(graph, inputs):
         def replay(*arguments):
-            for output in latest:
-                output.data.zero_()
-            latest[:] = graph(*arguments)
-            return tuple(latest)
+            results = graph(*arguments)
+            outputs.extend(results)
+            return results
 
         return replay
 
-    probabilities = probabilities_after_a_fit(Compiled(backend=overwriting))
+    model = Compiled(backend=recording)
+    model.on_validation_start = lambda: [output.data.zero_() for output in outputs]
+    probabilities = probabilities_after_a_fit(model)
+    assert outputs
     torch.testing.assert_close(probabilities, torch.arange(1, 5) / 10)
 
 
