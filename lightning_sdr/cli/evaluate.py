@@ -38,7 +38,7 @@ def main(command: str, argv: Sequence[str]) -> None:
         rows: dict[str, object] = {"note": note, "checkpoint": ckpt_path or "none"}
         metrics: dict[str, float] = {}
         if command == "predict":
-            predictions = _joined(run.trainer.predict(run.model, **options))  # type: ignore[arg-type]
+            predictions = _joined(run.trainer.predict(run.model, **options))
             folder = new_folder(config, f"{describe(request.args).name}-predict")
             write_config(config, folder)
             rows["predictions"] = path = folder / "predictions.pt"
