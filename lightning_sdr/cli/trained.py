@@ -41,6 +41,8 @@ class PixelClassifier(nn.Module):
 
     @override
     def forward(self, images: Tensor) -> Tensor:
+        # A copy, since a program exported by torch 2.5 takes every input to be contiguous.
+        images = images.clone(memory_format=torch.contiguous_format)
         logits: Tensor = self.model((images.float() - self.pixel_mean) * self.pixel_scale)
         return logits.softmax(dim=1)
 

@@ -29,7 +29,7 @@ _ONE_COUNTER_AT_A_TIME = is_older("torch", "2.7")
 
 
 @contextmanager
-def _same_versions(parameters: tuple[nn.Parameter, ...]) -> Iterator[None]:
+def _same_versions(parameters: tuple[torch.Tensor, ...]) -> Iterator[None]:
     """Hide the writes in this context from autograd."""
     with ExitStack() as stack:
         for some in parameters if _ONE_COUNTER_AT_A_TIME else [parameters]:

@@ -8,7 +8,9 @@ from operator import attrgetter, methodcaller
 
 import torch
 from torch import Tensor, nn
-from torch.distributed._composable.fsdp import FSDPModule  # Its only home in torch 2.5.
+
+# Its only home in torch 2.5.
+from torch.distributed._composable.fsdp import FSDPModule  # type: ignore[attr-defined]
 from torch.nn.modules.conv import _ConvTransposeNd
 from torch.nn.parameter import is_lazy
 from torch.optim.swa_utils import AveragedModel
