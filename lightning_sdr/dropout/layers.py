@@ -160,7 +160,7 @@ class MultinomialDropout(SampledDropout):
         super().__init__(p, k, units, sampler)
         checked = None if probabilities is None else checked_probabilities(probabilities)
         self.register_buffer("probabilities", checked)
-        self._device = torch.get_default_device()
+        self._device = torch.empty(0).device
         self._keep: tuple[Tensor, tuple[int, int], Tensor] | None = None
 
     @override

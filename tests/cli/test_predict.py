@@ -20,6 +20,7 @@ from tests.cli.commands import (
     run,
     write_photos,
 )
+from tests.helpers import needs
 
 FIRST_RELEASE = Path(__file__).parent / "fixtures" / "run-v1"
 
@@ -64,6 +65,7 @@ def test_a_checkpoint_alone_is_enough(photo_run, capsys):
     assert labelled(f"pets.ckpt {expected[25]['path']}", capsys) == [expected[25]]
 
 
+@needs("lightning", "2.6")
 def test_a_run_of_the_first_release_still_predicts_tests_and_resumes(capsys):
     write_photos()
     shutil.copytree(FIRST_RELEASE, "old")

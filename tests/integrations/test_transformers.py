@@ -76,6 +76,7 @@ def test_a_resume_within_an_epoch_is_exact(rule):
     assert_same(callbacks[1].sigma, callbacks[0].sigma)
 
 
+@pytest.mark.filterwarnings("ignore:You are using `torch.load`")
 def test_the_released_file_loads_and_a_missing_one_is_named():
     options = {"save_strategy": "steps", "save_steps": 12}
     make_trainer(**options).train()
