@@ -16,6 +16,7 @@ from lightning_sdr.recipes import (
     resolve,
 )
 from tests.data.stand_ins import work_offline, write_image_folder, write_torchvision_sets
+from tests.helpers import needs
 
 LIBSVM_FILES = ["real-sim", "news20.binary", "rcv1_train.binary", "rcv1_test.binary"]
 
@@ -75,6 +76,7 @@ def weights_after_a_step(args):
         for name in recipe_names()
     ],
 )
+@needs("torch", "2.6")  # For `set_stance`.
 def test_each_overlay_changes_a_training_step_or_is_refused(recipe, stand_ins, monkeypatch):
     work_offline(monkeypatch)
     flags = data_flags(recipe, stand_ins)
