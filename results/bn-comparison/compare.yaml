@@ -8,6 +8,7 @@ compare:
     - data.root: data/cifar10
       data.train_size: 6000
       data.val_fraction: 0.02
+      model.classifier_decay_factor: 1
       model.channels_last: true
       trainer.max_epochs: 8
   seeds: 3

@@ -4,7 +4,6 @@ import copy
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
-import numpy as np
 import torch
 from torch import nn
 from torch.optim import Optimizer
@@ -13,7 +12,7 @@ from torchao.quantization.qat import IntxFakeQuantizeConfig, QATConfig
 
 from lightning_sdr import RelativeNoise, Rounding
 from results.low_bit import study
-from results.low_bit.study import EXACT, PLAIN, Method, Scores, Step, Task, Way
+from results.low_bit.study import EXACT, PLAIN, Method, Step, Task, Way
 
 _ALL = (EXACT, "4", "3", "2")
 
@@ -81,18 +80,6 @@ def compare(task: Task, group_size: int | None, chosen: Mapping[str, Way]) -> No
             task.calibrate(model)
             return task.score(model, split)
 
-    _print_table(study.test_scores(task.name, task, chosen, score))
-
-
-def _print_table(scores: Mapping[str, Scores]) -> None:
-    plain = {bits: np.array(values) for bits, values in scores[PLAIN].items()}
-    study.print_row(["Way", "Exact", "4 bits", "3 bits", "2 bits", "Gone at 3", "Gone at 2"])
-    for name, own in scores.items():
-        # Each seed's gain, as a share of the mean damage: one seed's damage may be near 0.
-        gone = [
-            study.interval((plain[b] - own[b]) / (plain[b] - plain[EXACT]).mean(), ".0%")
-            if b in own and name != PLAIN
-            else ""
-            for b in "32"
-        ]
-        study.print_row([name, *(study.spread(own.get(bits)) for bits in _ALL), *gone])
+    study.print_row(["Way", "Exact", "4 bits", "3 bits", "2 bits"])
+    for name, own in study.test_scores(task.name, task, chosen, score).items():
+        study.print_row([name, *(study.spread(own.get(bits)) for bits in _ALL)])
