@@ -20,7 +20,6 @@ from tests.manual_support import PAGES, blocks, commands, readers_objects, write
 
 # These have a test of their own, below or beside what they describe.
 CHECKED_CLOSELY = {"first-steps.md", "low-bit.md", "own-rule.md", "tutorial.md"}
-LEAVE_OUT_IMPORTS = {"rules.md"}
 BRIEFLY = ["--trainer.max_epochs", "1", *QUIET.split()]
 
 
@@ -33,8 +32,6 @@ def readers_project(monkeypatch):
 
 def run_python_of(page):
     names = readers_objects()
-    if page in LEAVE_OUT_IMPORTS:
-        exec("from lightning.pytorch import Trainer; from lightning_sdr import *", names)
     for block in blocks(page):
         exec(compile(block, page, "exec"), names)
     return names

@@ -87,15 +87,14 @@ class WeightNoiseCallback(NoiseAccess, TrainerCallback):  # type: ignore[misc]
         attached = vars(trainer).setdefault("_weight_noise_callbacks", [])
         if self not in attached:
             attached.append(self)
-            wrappers: dict[str, _Method] = {
-                "training_step": self._training_step,
-                "prediction_step": self._prediction_step,
-                "log": self._log,
-                run.SAVES_TRAINING_STATE: self._save,
-            }
-            for name, around in wrappers.items():
-                method = getattr(trainer, name)
-                setattr(trainer, name, partial(self._unless_removed, around, trainer, method))
+            self._wrap(trainer, "training_step", self._training_step)
+            self._wrap(trainer, "prediction_step", self._prediction_step)
+            self._wrap(trainer, "log", self._log)
+            self._wrap(trainer, run.SAVES_TRAINING_STATE, self._save)
+
+    def _wrap(self, trainer: Any, name: str, around: _Method) -> None:
+        method = getattr(trainer, name)
+        setattr(trainer, name, partial(self._unless_removed, around, trainer, method))
 
     def _unless_removed(
         self, around: _Method, trainer: Any, method: _Method, /, *args: Any, **kwargs: Any
