@@ -83,8 +83,10 @@ def test_early_stopping_tests_the_averaged_weights_that_validated_best(with_obje
     assert [weight for _, weight in events("tested")] == [3.5, 2]
 
 
-def test_a_folder_of_images_with_no_test_split_is_judged_on_validation_data(no_page):
+def test_a_folder_of_images_with_no_test_labels_is_judged_on_validation_data(no_page):
     write_image_folder(Path("photos"), counts={"train": 30})
+    Path("photos/test").mkdir()
+    Path("photos/test/unlabelled.png").write_bytes(next(Path("photos").rglob("*.png")).read_bytes())
     small = {"data.root": "photos", "data.image_size": 8, "trainer.max_epochs": 1}
     done = compare(["quickstart", "image-folder", small], arms={"none": []}, seeds=1, quiet=True)
     assert "no test data" in done.advice

@@ -25,7 +25,10 @@ class Watching(Trainer):
         seen = self.draws if model.training else self.evaluated
         seen.append(snapshot(self.model.named_parameters()))
         self.inputs.append(dict(inputs))
-        return super().compute_loss(model, inputs, *args, **kwargs)
+        loss = super().compute_loss(model, inputs, *args, **kwargs)
+        if model.training:  # Releases differ in whether they sum or average a window's losses.
+            loss.register_hook(self.loss_weights.append)
+        return loss
 
 
 def make_trainer(*callbacks, model=None, rows=ROWS, kind=Watching, **options):
@@ -49,5 +52,5 @@ def make_trainer(*callbacks, model=None, rows=ROWS, kind=Watching, **options):
         eval_dataset=ROWS[:4],
         callbacks=[*callbacks],
     )
-    trainer.draws, trainer.evaluated, trainer.inputs = [], [], []
+    trainer.draws, trainer.evaluated, trainer.inputs, trainer.loss_weights = [], [], [], []
     return trainer

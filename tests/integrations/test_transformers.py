@@ -39,7 +39,6 @@ def test_only_training_passes_see_a_draw(rule):
 def test_the_papers_rule_equals_a_hand_written_loop(cadence, due):
     callback = WeightNoiseCallback(DeltaRule(sigma_init=0.1, early_layer_factor=1), **cadence)
     trainer = make_trainer(callback, gradient_accumulation_steps=2, max_grad_norm=0.05)
-    trainer.model_accepts_loss_kwargs = False  # Or the Trainer would sum the window's losses.
     trainer.train()
     means, drawn = bert(), bert()
     sigma = torch.full_like(means.get_parameter(WEIGHT), 0.1)
@@ -49,7 +48,7 @@ def test_the_papers_rule_equals_a_hand_written_loop(cadence, due):
         for at in (2 * step, 2 * step + 1):
             drawn.load_state_dict(trainer.draws[at])
             epsilons.append((trainer.draws[at][WEIGHT] - means.get_parameter(WEIGHT)) / sigma)
-            (drawn(**trainer.inputs[at]).loss / 2).backward()
+            drawn(**trainer.inputs[at]).loss.backward(trainer.loss_weights[at])
         if step % 3 + 1 in due:
             zeta = 0.7 / (1 + 0.1 * (step // 3))
             sigma = zeta * (sigma + 0.05 * drawn.get_parameter(WEIGHT).grad.abs())
