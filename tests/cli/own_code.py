@@ -60,7 +60,7 @@ class Interrupt(Callback):
 class SaveRankState(Callback):
     """Writes each rank's first noisy weights and last sigma to the working directory."""
 
-    def on_train_batch_start(self, trainer, pl_module, batch, batch_idx):
+    def on_before_backward(self, trainer, pl_module, loss):
         if trainer.global_step == 0:
             self.drawn = next(pl_module.parameters()).detach().clone()
 
