@@ -1,4 +1,5 @@
 # A reconstruction of the dropout paper's convnet for CIFAR-10.
+# With the paper's initial weights, the loss barely moves for the first 800 steps.
 trainer:
   max_epochs: 1535 # About 600,000 steps on the whole training set.
 model:

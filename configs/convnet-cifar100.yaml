@@ -1,4 +1,6 @@
 # A reconstruction of the dropout paper's convnet for CIFAR-100.
+# With the paper's initial weights it is still at chance after 5,000 steps, and we have not seen
+# that plateau end. For a short run, give --model.initial_std 0.03.
 trainer:
   max_epochs: 307 # About 120,000 steps on the whole training set.
 model:
