@@ -129,7 +129,7 @@ def test_any_quantizer():
         {"quantizer": 3},
         {"quantizer": torch.round, "bits": 4},
     ],
-    ids=str,
+    ids="-".join,
 )
 def test_bad_input_names_its_argument(options):
     with pytest.raises(ValueError, match=f"^{next(iter(options))}"):
