@@ -78,16 +78,19 @@ def _overriders(trainer: Trainer, hook: str) -> Iterator[object]:
             yield owner
 
 
+def _runs_own_code(trainer: Trainer, hooks: Iterable[str]) -> bool:
+    manual = not trainer.lightning_module.automatic_optimization
+    return manual or any(True for hook in hooks for _ in _overriders(trainer, hook))
+
+
 def code_follows_steps(trainer: Trainer) -> bool:
     """Whether the user's code goes on after an optimiser's step, within the batch."""
-    manual = not trainer.lightning_module.automatic_optimization
-    return manual or any(True for _ in _overriders(trainer, "optimizer_step"))
+    return _runs_own_code(trainer, ["optimizer_step"])
 
 
 def others_may_undo_writes(trainer: Trainer) -> bool:
     """Whether code runs after backward that could put back weights it saved during the draw."""
-    manual = not trainer.lightning_module.automatic_optimization
-    return manual or any(True for hook in _AFTER_BACKWARD for _ in _overriders(trainer, hook))
+    return _runs_own_code(trainer, _AFTER_BACKWARD)
 
 
 def warn_of_zero_grad_hooks(trainer: Trainer) -> None:

@@ -35,7 +35,8 @@ class NoisyFit:
         position = Position.of(trainer, internals.batches_done_in_epoch(trainer))
         engine.rule.begin(run_length(trainer, position))
         engine.clock.epochs, engine.clock.progress = trainer.current_epoch, position.progress
-        engine.watchful, engine.may_wait = checks.others_may_undo_writes(trainer), True
+        engine.writers.watchful = checks.others_may_undo_writes(trainer)
+        engine.writers.may_wait = True
         statistics.begin_run(engine.model, position)
         client = Client(engine, self._draw, self._before_step, self._end_batch)
         self._leave = StepGuard.join(trainer, client)

@@ -95,7 +95,7 @@ class StepGuard(PortableCallback):
         # The learning-rate finder runs batches of its own, with all callbacks taken out.
         for client in self._clients if self._in_batch else ():
             client.engine.restore()
-            client.engine.mend_write_backs()
+            client.engine.writers.mend()
             client.draw()
         return method(*args, **kwargs)
 
@@ -133,7 +133,7 @@ class StepGuard(PortableCallback):
     def _gradients_ready(self, stepper: _Stepper) -> None:
         for client in self._clients:
             client.engine.restore(stepper.ids)
-            client.engine.mend_write_backs()
+            client.engine.writers.mend()
         if not self._automatic:
             # GradScaler leaves the scale here for a fused optimiser.
             scale = getattr(stepper.optimizer, "grad_scale", None)
@@ -167,8 +167,8 @@ class StepGuard(PortableCallback):
             self._counted.discard(index)
         for client in self._clients:
             if stepped and not self._code_follows_steps:
-                client.engine.drop_trails()
-            client.engine.accept_weights()
+                client.engine.writers.drop_trails()
+            client.engine.writers.accept_weights()
 
     def _on_step(
         self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -191,7 +191,7 @@ class StepGuard(PortableCallback):
             return method(*args, **kwargs)
         stepper, steps_ended = self._identify(optimizer), self._steps_ended
         for client in self._clients:
-            client.engine.mend_write_backs()
+            client.engine.writers.mend()
         resumes = [client.engine.pause(stepper.ids) for client in self._clients]
         self._running.append(stepper)
         if name == "step":
@@ -209,7 +209,7 @@ class StepGuard(PortableCallback):
     def _restore_if_undisturbed(self, ids: Ids) -> None:
         # Whoever moved the weights, as adversarial training does, may undo that in a later hook.
         for client in self._clients:
-            if not (client.engine.watchful and client.engine.is_disturbed(ids)):
+            if not (client.engine.writers.watchful and client.engine.is_disturbed(ids)):
                 client.engine.restore(ids)
 
     @override

@@ -119,7 +119,7 @@ class WeightNoiseCallback(NoiseAccess, TrainerCallback):  # type: ignore[misc]
         self._schedule.check_epoch(self._length.steps_per_epoch)
         engine = self._engine_for(trainer, fresh=True)
         engine.select()
-        engine.may_wait, self._batch_in_window = True, 0
+        engine.writers.may_wait, self._batch_in_window = True, 0
         if state.global_step and (folder := run.resumed_folder()):
             self._load(Path(folder, self._file_name))
         if state.is_world_process_zero:

@@ -1,60 +1,41 @@
 """Keeps, draws and restores, for `WeightNoise` and the callback alike. It knows no rule."""
 
-import warnings
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import nn
-from torch.autograd.grad_mode import _unsafe_preserve_version_counter
 
-from lightning_sdr._versions import is_older
-from lightning_sdr.sdr import rule_calls, shipped, state, write_backs
+from lightning_sdr.sdr import rule_calls, shipped, state
 from lightning_sdr.sdr.aliases import Aliases
 from lightning_sdr.sdr.bank import Bank, Kind
 from lightning_sdr.sdr.context import Clock
 from lightning_sdr.sdr.leaks import DerivedWeights, MeansInStateDict
+from lightning_sdr.sdr.other_writers import OtherWriters
 from lightning_sdr.sdr.rule_calls import Parts, untracked
 from lightning_sdr.sdr.selection import Fingerprint, Selection, Slot
 from lightning_sdr.sdr.streams import is_readable
-from lightning_sdr.sdr.write_backs import Trail
+from lightning_sdr.sdr.tripwire import same_versions
 
 # Draws whose values are all read back, to find masks and other people's writes.
 _FIRST_AUDITS, _AUDIT_EVERY = 4, 100
 
 Ids = Collection[int] | None
-_ONE_COUNTER_AT_A_TIME = is_older("torch", "2.7")
-
-
-@contextmanager
-def _same_versions(parameters: tuple[torch.Tensor, ...]) -> Iterator[None]:
-    """Hide the writes in this context from autograd."""
-    with ExitStack() as stack:
-        for some in parameters if _ONE_COUNTER_AT_A_TIME else [parameters]:
-            stack.enter_context(_unsafe_preserve_version_counter(some))
-        yield
 
 
 class Engine:
-    """Where a method takes `ids`, those of some parameters, None means all of them.
-
-    Attributes:
-        watchful: Audit and copy every draw, as others are likely to write to the weights in a step.
-        may_wait: Audits may wait for an accelerator.
-    """
+    """Where a method takes `ids`, those of some parameters, None means all of them."""
 
     def __init__(self, model: nn.Module, selection: Selection, seed: int) -> None:
         self.model = model
         self.selection = selection
         self.rule = selection.rule
         self.clock = Clock(seed)
-        self.watchful = self.may_wait = False
+        self.writers = OtherWriters()
         self.slots: list[Slot] | None = None
         self._sampled = self._draws = 0
-        self._erased: set[str] = set()
-        self._lost: list[str] = []
         self._forget_layout()
 
     def _forget_layout(self) -> None:
@@ -63,7 +44,6 @@ class Engine:
         self._fingerprint: Fingerprint | None = None
         self._derived = DerivedWeights(nn.Module())
         self._hook = MeansInStateDict(None, (), {})
-        self._trails: dict[tuple[Bank, int], Trail] = {}
         self._has_drawn = False
 
     def __getstate__(self) -> dict[str, Any]:
@@ -165,17 +145,7 @@ class Engine:
 
     def _hold_draw(self, parts: Parts) -> None:
         self._hold(parts, rule_calls.perturb)
-        if self.watchful and self.may_wait:
-            with untracked():
-                for bank, positions in parts:
-                    self._follow(bank, positions if bank.has_values else ())
-
-    def _follow(self, bank: Bank, positions: Sequence[int]) -> None:
-        for at in positions:
-            weight = bank.parameters[at]
-            self._trails[bank, at] = Trail(
-                bank.slots[at].name, weight, bank.kept[at], weight.clone()
-            )
+        self.writers.follow(parts)
 
     @contextmanager
     def deployed(self) -> Iterator[None]:
@@ -200,23 +170,19 @@ class Engine:
                     bank.find_masks()
                 change(bank, positions)
             for bank, positions in parts:
-                bank.arm(positions, thorough=(due or self.watchful) and self._can_audit(bank))
+                thorough = (due or self.writers.watchful) and self._can_audit(bank)
+                bank.arm(positions, thorough=thorough)
         torch.clear_autocast_cache()
 
     def audit_next_draw(self) -> None:
         self._draws = min(self._draws, _FIRST_AUDITS - 1)
 
     def _can_audit(self, bank: Bank) -> bool:
-        return self.may_wait or is_readable(bank.kept[0])
+        return self.writers.may_wait or is_readable(bank.kept[0])
 
     def is_disturbed(self, ids: Ids) -> bool:
         """Whether somebody has written to the held draw, and is not known to leave it at that."""
-        with untracked():
-            return any(
-                bank.slots[at].name not in self._erased
-                for bank, positions in self._held(ids)
-                for at in bank.tripwire.touched(positions)
-            )
+        return self.writers.have_touched(self._held(ids))
 
     def restore(self, ids: Ids = None) -> Parts:
         """Put μ back, bit for bit, and return where it was away."""
@@ -224,8 +190,7 @@ class Engine:
             return []
         with untracked():
             try:
-                for bank, positions in parts:
-                    self._note_lost_writes(bank, positions)
+                self.writers.note_lost(parts)
             finally:
                 for bank, positions in parts:
                     bank.put_back(positions)
@@ -236,69 +201,27 @@ class Engine:
         self._derived.refresh()
         return parts
 
-    def _note_lost_writes(self, bank: Bank, positions: Sequence[int]) -> None:
-        for at in bank.tripwire.touched(positions):
-            self.watchful, name = True, bank.slots[at].name
-            if name in self._erased or bank.tripwire.is_back(at) or bank.holds_mean(at):
-                continue
-            if not (self.may_wait and bank.has_values):
-                self._lost.append(name)
-                continue
-            written = bank.parameters[at].clone()
-            if (bank, at) not in self._trails:
-                bank.parameters[at].copy_(bank.kept[at])
-                rule_calls.perturb(bank, [at])
-                self._follow(bank, [at])
-            trail = self._trails[bank, at]
-            trail.erased = written.sub_(trail.draw).nan_to_num_(0, 0, 0)
-
-    def _loose_trails(self) -> list[Trail]:
-        return [trail for (bank, at), trail in self._trails.items() if at not in bank.held]
-
-    def mend_write_backs(self) -> None:
-        with untracked():
-            write_backs.mend(self._loose_trails())
-
-    def accept_weights(self) -> None:
-        """An optimiser has run at μ, so whatever it wrote is free of noise."""
-        with untracked():
-            for trail in self._loose_trails():
-                trail.mark()
-
-    def drop_trails(self) -> None:
-        """Keep only those of erased changes, which their author may yet take back."""
-        self._trails = {key: t for key, t in self._trails.items() if t.erased is not None}
-
     def end_step(self) -> None:
         self.restore()
-        self.mend_write_backs()
-        self.drop_trails()
+        self.writers.mend()
+        self.writers.drop_trails()
 
     def conclude(self) -> None:
-        """Nobody will take back a change any more, so say which were lost."""
+        """End the step for good: nobody will take back a change any more."""
         self.end_step()
-        lost = self._lost + [trail.name for trail in self._trails.values()]
-        self._lost, self._trails, is_first = [], {}, not self._erased
-        self._erased.update(lost)
-        if lost and is_first:
-            warnings.warn(
-                f"{lost[0]!r} was written to while it held noise, and restoring μ erased that; "
-                "write to it before training_step or after the optimiser's step, or pass "
-                f"exclude={lost[:3]}.",
-                stacklevel=2,
-            )
+        self.writers.warn_of_lost()
 
     def pause(self, ids: Ids) -> Callable[[], None]:
         """Put μ back for a while. The result repeats the draw, around whatever μ is by then."""
         parameters = tuple(bank.parameters[at] for bank, some in self._held(ids) for at in some)
         # A graph that was built at the draw stays valid, as the same values return.
-        with _same_versions(parameters):
+        with same_versions(parameters):
             parts = self.restore(ids)
 
         def resume() -> None:
             if parts and not any(bank.held.intersection(some) for bank, some in parts):
                 self._reshard()
-                with _same_versions(parameters):
+                with same_versions(parameters):
                     self._hold_draw(parts)
                 for bank, _ in parts:
                     bank.tripwire.accept_versions()

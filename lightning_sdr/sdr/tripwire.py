@@ -1,17 +1,30 @@
 """Notices when somebody else writes to weights that hold a draw."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from operator import attrgetter
 
 import torch
 from torch import Tensor
+from torch.autograd.grad_mode import _unsafe_preserve_version_counter
 
+from lightning_sdr._versions import is_older
 from lightning_sdr.sdr.aliases import is_dense
 
 _SAMPLE = 16
 _TENSORS_A_TURN = 8
 _version = attrgetter("_version")
+_ONE_COUNTER_AT_A_TIME = is_older("torch", "2.7")
+
+
+@contextmanager
+def same_versions(parameters: tuple[Tensor, ...]) -> Iterator[None]:
+    """Hide the writes in this context from autograd."""
+    with ExitStack() as stack:
+        for some in parameters if _ONE_COUNTER_AT_A_TIME else [parameters]:
+            stack.enter_context(_unsafe_preserve_version_counter(some))
+        yield
 
 
 def sample_of(tensor: Tensor, size: int = _SAMPLE) -> Tensor:

@@ -393,7 +393,7 @@ def test_an_rnn_whose_weights_move_at_every_call():
     fit(module, callback, max_epochs=3)
     assert_same(module.named_parameters(), before)
     assert all(layout is layouts[0] for layout in layouts)
-    assert not callback._engine.watchful
+    assert not callback._engine.writers.watchful
 
 
 def test_the_learning_rate_finder_in_the_middle_of_a_fit():
