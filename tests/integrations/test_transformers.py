@@ -9,7 +9,8 @@ pytest.importorskip("transformers")
 
 from peft import LoraConfig, get_peft_model
 from torch.utils.data import IterableDataset
-from transformers import BertForSequenceClassification
+from transformers import BertForSequenceClassification, TrainerCallback
+from transformers.training_args import OptimizerNames
 
 import lightning_sdr
 from lightning_sdr import AbsoluteNoise, AnalogNoise, DeltaRule, RelativeNoise, Rounding
@@ -181,6 +182,34 @@ class Stream(IterableDataset):
 def test_refusals(rules, options, message):
     with pytest.raises(ValueError, match=message):
         make_trainer(*map(WeightNoiseCallback, rules), **options).train()
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "value", "message"),
+    [
+        (None, "is_deepspeed_enabled", True, "DeepSpeed"),
+        (None, "is_fsdp_enabled", True, "FSDP"),
+        ("model", "tp_size", 2, "tensor parallelism"),
+        ("args", "optim", OptimizerNames.ADALOMO, "lomo"),
+        ("args", "optim", OptimizerNames.GALORE_ADAMW_LAYERWISE, "layerwise"),
+    ],
+)
+def test_a_setup_that_cannot_work_is_refused_before_any_draw(
+    owner, name, value, message, monkeypatch
+):
+    class Pretend(TrainerCallback):
+        """These setups need GPUs or other packages, so only their marks are set."""
+
+        def on_train_begin(self, *_, **__):
+            target = getattr(trainer, owner) if owner else trainer
+            if isinstance(getattr(type(target), name, None), property):
+                target = type(target)
+            monkeypatch.setattr(target, name, value, raising=not owner)
+
+    trainer = make_trainer(Pretend(), WeightNoiseCallback(Rounding(4)))
+    with pytest.raises(ValueError, match=f"cannot train with .*{message}"):
+        trainer.train()
+    assert not trainer.draws
 
 
 @pytest.mark.parametrize("name", ["StochasticDeltaRule", "EvolutionalDropoutCallback"])
