@@ -1,4 +1,4 @@
-# The BatchNorm comparison's network with neither BatchNorm nor dropout, for half of Caffe's steps.
+# The BatchNorm comparison's network with neither BatchNorm nor dropout, at Caffe's full length.
 compare:
   name: bn-reference
   configs:
@@ -8,8 +8,7 @@ compare:
       data.val_fraction: 0.02
       model.channels_last: true
       trainer.precision: bf16-mixed
-      trainer.max_epochs: 72
-      trainer.check_val_every_n_epoch: 3
+      trainer.check_val_every_n_epoch: 5
       trainer.callbacks: [{class_path: results.curves.TestErrorCurve}]
   arms: {none: []}
   seeds: 1

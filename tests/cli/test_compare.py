@@ -32,6 +32,21 @@ def test_compare_writes_its_three_files_and_plot_draws_the_same_report(capsys):
     assert Path("again.html").read_bytes() == (folder / "report.html").read_bytes()
 
 
+@pytest.mark.parametrize(
+    ("seeds", "opening"),
+    [
+        ("1", "1 run, of the arm none."),
+        ("2", "2 runs, 1 at a time, of the arms none.\nOn a CPU, --jobs 2 would train 2 of"),
+    ],
+)
+def test_no_more_jobs_are_suggested_than_there_are_runs(seeds, opening, monkeypatch, capsys):
+    monkeypatch.setattr("os.cpu_count", lambda: 64)
+    main(["compare", *SHORT, "--config", "{compare: {arms: {none: []}}}", "--seeds", seeds])
+    printed = capsys.readouterr().err
+    assert printed.startswith(opening)
+    assert ("--jobs" in printed) == (seeds == "2")
+
+
 def test_plot_draws_a_fit():
     main(["fit", *SHORT, "--config", "evolutional-dropout", "--trainer.enable_progress_bar=false"])
     (folder,) = Path("runs").glob("*/version_0")

@@ -60,8 +60,9 @@ class Reporter:
         plan, placement = self._plan, self._plan.placement
         names = ", ".join(arm.name for arm in plan.distinct_arms)
         where = "on Slurm" if placement.slurm else f"{placement.jobs} at a time"
-        self._say(f"{self._runs:,} runs, {where}, of the arms {names}.")
-        cores = (os.cpu_count() or 1) // placement.threads
+        many = f"{self._runs:,} runs, {where}, of the arms {names}."
+        self._say(many if self._runs > 1 else f"1 run, of the arm {names}.")
+        cores = min(self._runs, (os.cpu_count() or 1) // placement.threads)
         if placement.jobs == 1 and cores > 1 and not (placement.gpus or placement.slurm):
             self._say(f"On a CPU, --jobs {cores} would train {cores} of them at once.")
         for note in plan.notes:
