@@ -37,11 +37,11 @@ _SWAMPING_RATIO = 1.5
 def check_strategy(strategy: object) -> None:
     for name, reason in _REFUSED_STRATEGIES.items():
         if is_a(strategy, name):
-            raise ValueError(f"SDR cannot train under {name}, as {reason}; {_WHAT_WORKS}.")
+            raise ValueError(f"Weight noise cannot train under {name}, as {reason}; {_WHAT_WORKS}.")
     mesh = getattr(strategy, "device_mesh", None)
     if is_a(strategy, "ModelParallelStrategy") and mesh and mesh["tensor_parallel"].size() > 1:
         raise ValueError(
-            "SDR cannot train under tensor parallelism, as copies of a weight would get "
+            "Weight noise cannot train under tensor parallelism, as copies of a weight would get "
             f"different noise and drift apart; {_WHAT_WORKS}."
         )
 
@@ -50,13 +50,14 @@ def check_optimizers(trainer: Trainer) -> None:
     for optimizer in trainer.optimizers:
         if getattr(optimizer, "is_second_order", False):
             raise ValueError(
-                f"SDR cannot train with {type(optimizer).__name__}, which differentiates the "
-                "gradient after the weights have changed back; use a first-order optimiser."
+                f"Weight noise cannot train with {type(optimizer).__name__}, which "
+                "differentiates the gradient after the weights have changed back; use a "
+                "first-order optimiser."
             )
     if any(isinstance(optimizer, LBFGS) for optimizer in trainer.optimizers):
         raise ValueError(
-            "SDR cannot train with LBFGS, which evaluates the loss many times for one draw; "
-            "use an optimiser that evaluates it once a step, such as SGD or Adam."
+            "Weight noise cannot train with LBFGS, which evaluates the loss many times for one "
+            "draw; use an optimiser that evaluates it once a step, such as SGD or Adam."
         )
 
 
@@ -65,8 +66,8 @@ def check_disjoint(ours: Sequence[Slot], theirs: Sequence[Slot]) -> None:
     for slot in ours:
         if id(slot.parameter) in taken:
             raise ValueError(
-                f"Two SDR callbacks both select {slot.name!r}; give them include or exclude "
-                "globs that do not overlap."
+                f"Two weight-noise callbacks both select {slot.name!r}; give them include or "
+                "exclude globs that do not overlap."
             )
 
 
@@ -98,7 +99,7 @@ def warn_of_zero_grad_hooks(trainer: Trainer) -> None:
         for owner in _overriders(trainer, "on_before_zero_grad"):
             rank_zero_warn(
                 f"{type(owner).__name__}.on_before_zero_grad runs before backward, so it sees "
-                "SDR's noisy weights; update a teacher or an average in on_train_batch_end."
+                "the weight noise; update a teacher or an average in on_train_batch_end."
             )
 
 
@@ -143,8 +144,8 @@ class Watch:
     def short_epoch(self, done: int, expected: int) -> None:
         self._say(
             "short epoch",
-            f"The epoch ended after {done} of its {expected} batches, before all of SDR's "
-            "updates_per_epoch were made; give every_n_steps, or set limit_train_batches.",
+            f"The epoch ended after {done} of its {expected} batches, before all of the weight "
+            "noise's updates_per_epoch were made; give every_n_steps, or set limit_train_batches.",
             PossibleUserWarning,
         )
 
@@ -152,7 +153,7 @@ class Watch:
         if self._steps and (names := _names(self._without_gradient)):
             self._say(
                 "gradient",
-                f"SDR adds noise to {names}, which got no gradient in {self._steps} steps; "
+                f"The weight noise reaches {names}, which got no gradient in {self._steps} steps; "
                 "freeze what is not trained, or name it in exclude.",
             )
         self._without_gradient = []
@@ -161,14 +162,14 @@ class Watch:
         if ratio > _SWAMPING_RATIO:
             self._say(
                 "swamps",
-                f"SDR's noise swamps the weights (rms σ is {ratio:.2g} times rms μ); "
+                f"The weight noise swamps the weights (rms σ is {ratio:.2g} times rms μ); "
                 f"lower {rule.remedy}.",
                 PossibleUserWarning,
             )
         elif 0 < ratio < _NEGLIGIBLE_RATIO and rule.drains and (progress or 0) < 0.5:
             self._say(
                 "drained",
-                f"SDR's noise has drained to {ratio:.1e} of the weights with most of the run "
+                f"The weight noise has drained to {ratio:.1e} of the weights with most of the run "
                 "ahead, so it does next to nothing from here; set noise_ratio to make it last.",
                 PossibleUserWarning,
             )

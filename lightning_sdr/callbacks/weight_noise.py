@@ -140,7 +140,7 @@ class WeightNoiseCallback(NoiseAccess, PortableCallback):
         if saved is None or not self._fits(saved):
             self.load_state_dict({"version": FORMAT_VERSION})
             if trainer.state.fn == "fit" and self.rule.uses("initial_state"):
-                rank_zero_warn(f"The checkpoint has no σ for {self.state_key}; SDR starts fresh.")
+                rank_zero_warn(f"The checkpoint has no σ for {self.state_key}, which starts fresh.")
 
     @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:

@@ -30,7 +30,7 @@ class Schedule:
     def check_epoch(self, batches: float) -> None:
         if self.every_n_steps is None and batches == float("inf"):
             raise ValueError(
-                "The training data has no length, so SDR cannot place updates_per_epoch; "
+                "The training data has no length, so updates_per_epoch cannot be placed; "
                 "give every_n_steps instead."
             )
 

@@ -16,8 +16,8 @@ FORMAT_VERSION = 1
 
 def check_state(state: Mapping[str, Any]) -> None:
     if "version" not in state:
-        raise ValueError(f"This is not a saved SDR state: it has no version, only {list(state)}.")
-    check_version("The saved SDR state", state["version"], FORMAT_VERSION)
+        raise ValueError(f"This is not a saved noise state: it has no version, only {list(state)}.")
+    check_version("The saved noise state", state["version"], FORMAT_VERSION)
 
 
 def spread_like(sigma: Tensor, shape: torch.Size, padding_row: int | None) -> Tensor:
@@ -71,7 +71,7 @@ def load_slots(slots: Sequence[Slot], state: Mapping[str, Any], *, needs_state: 
     saved_names: dict[Slot, str] = {}
     for name in [*sigma, *others, *state["untrained"]]:
         if name not in by_name:
-            raise ValueError(f"The saved σ has {name!r}, which SDR does not select here; {advice}.")
+            raise ValueError(f"The saved σ has {name!r}, which is not selected here; {advice}.")
         parameter = by_name[name].parameter
         if name in sigma and not is_lazy(parameter) and sigma[name].shape != parameter.shape:
             raise ValueError(

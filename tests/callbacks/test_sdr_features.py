@@ -141,7 +141,7 @@ def messages(module, *callbacks, **options):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         fit(module, *callbacks, **options)
-    return [str(warning.message) for warning in caught if "SDR" in str(warning.message)]
+    return [str(warning.message) for warning in caught if "weight noise" in str(warning.message)]
 
 
 def test_a_hook_that_sees_noise_is_named():
