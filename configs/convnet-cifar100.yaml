@@ -1,13 +1,12 @@
 # A reconstruction of the dropout paper's convnet for CIFAR-100.
-# With the paper's initial weights it is still at chance after 5,000 steps, and we have not seen
-# that plateau end. For a short run, give --model.initial_std 0.03.
+# With the paper's initial weights, the loss barely moves for the first 1,800 steps.
 trainer:
   max_epochs: 307 # About 120,000 steps on the whole training set.
 model:
   class_path: lightning_sdr.models.LitConvNet
   init_args:
     variant: cifar100
-    learning_rate: 0.001
+    learning_rate: 0.01 # Of the paper's grid. At 0.001 it is still at chance after 5,000 steps.
     momentum: 0.9
 data:
   class_path: lightning_sdr.data.CIFAR100DataModule
