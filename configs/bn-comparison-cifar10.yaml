@@ -28,6 +28,7 @@ overlays:
 compare:
   arms:
     none: []
-    batch-norm: [{model.batch_norm: true}]
-    batch-norm-dropout: [dropout, {model.batch_norm: true}]
+    # BatchNorm fixes the features' size, so they cannot make up for a shrunken last layer.
+    batch-norm: [{model.batch_norm: true, model.classifier_decay_factor: 1}]
+    batch-norm-dropout: [dropout, {model.batch_norm: true, model.classifier_decay_factor: 1}]
     evolutional-dropout: [evolutional-dropout]

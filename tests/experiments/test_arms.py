@@ -40,6 +40,8 @@ def test_a_recipe_brings_its_papers_arms():
     arms = plan("bn-comparison-cifar10")
     options = [(model(run)["batch_norm"], model(run)["dropout"]) for (run,) in arms.values()]
     assert options == [(False, 0), (True, 0), (True, 0.5), (False, 0.5)]
+    factors = [model(run)["classifier_decay_factor"] for (run,) in arms.values()]
+    assert factors == [250, 1, 1, 250]  # At 250, the BatchNorm arms underfit.
 
 
 def test_the_documented_file_states_a_whole_comparison_even_as_windows_saves_it():
