@@ -7,6 +7,7 @@ compare:
     - data.root: data/mnist
       data.val_fraction: 0.08
       model.channels_last: true
+      trainer.precision: bf16-mixed
       trainer.max_epochs: -1
       trainer.max_steps: 8000
       trainer.val_check_interval: 500
