@@ -1,5 +1,5 @@
 # The dropout paper's BatchNorm comparison on all of CIFAR-10, for 60 of Caffe's 140 epochs.
-# As in the paper, every arm has the same learning rate. Its fourth arm, BatchNorm alone, is left out.
+# As in the paper, every arm has the same learning rate.
 compare:
   name: bn-full
   configs:
@@ -13,7 +13,3 @@ compare:
       trainer.check_val_every_n_epoch: 3
       trainer.callbacks: [{class_path: results.curves.TestErrorCurve}]
   seeds: 3
-  arms:
-    none: []
-    batch-norm-dropout: [dropout, {model.batch_norm: true, model.classifier_decay_factor: 1}]
-    evolutional-dropout: [evolutional-dropout]
