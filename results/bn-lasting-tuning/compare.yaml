@@ -7,7 +7,6 @@ compare:
     - data.root: data/cifar10
       data.val_fraction: 0.05
       model.channels_last: true
-      trainer.precision: bf16-mixed
       trainer.max_epochs: 60
       trainer.check_val_every_n_epoch: 3
       trainer.callbacks: [{class_path: results.curves.TestErrorCurve}]
