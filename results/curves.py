@@ -12,7 +12,7 @@ class TestErrorCurve(Callback):
             return
         with trainer.precision_plugin.forward_context():
             wrong = [
-                pl_module(images.to(pl_module.device)).argmax(1).cpu() != labels
+                pl_module(images.to(pl_module.device)).argmax(1).cpu() != labels.cpu()
                 for images, labels in trainer.datamodule.test_dataloader()
             ]
         pl_module.log("test_error", torch.cat(wrong).float().mean())
