@@ -5,8 +5,10 @@ import traceback
 from argparse import ArgumentError
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, reduce
+from operator import or_
 from pathlib import Path
+from typing import get_args
 
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer
@@ -28,6 +30,18 @@ METHODS = {
 }
 
 
+def _read_whole_numbers_as_counts(parser: LightningArgumentParser) -> None:
+    """Try int before float: to the Trainer, 1 is one batch and 1.0 is all of them.
+
+    `typing` caches equal unions, so the order in Lightning's hints depends on earlier imports.
+    """
+    for action in parser._actions:
+        kinds = get_args(getattr(action, "_typehint", None))
+        if int in kinds and float in kinds:
+            ordered = sorted(kinds, key=lambda kind: kind is not int)
+            action._typehint = reduce(or_, ordered)  # type: ignore[attr-defined]
+
+
 @cache
 def _parser() -> LightningArgumentParser:
     parser = LightningArgumentParser(
@@ -47,6 +61,7 @@ def _parser() -> LightningArgumentParser:
         "--seed_everything", type=bool | int, default=0, help="The run's seed, or false for none."
     )
     parser.add_lightning_class_args(Trainer, "trainer")
+    _read_whole_numbers_as_counts(parser)
     parser.add_lightning_class_args(LightningModule, "model", subclass_mode=True, required=False)
     parser.add_lightning_class_args(LightningDataModule, "data", subclass_mode=True, required=False)
     for key, callback in METHODS.items():

@@ -1,12 +1,14 @@
 import json
 import random
 import shlex
+from functools import cache
 from pathlib import Path
 
 import pytest
+from lightning.pytorch import Trainer
 
 from lightning_sdr import recipes
-from lightning_sdr.recipes import ConfigError, UnsuitedOverlayError, describe
+from lightning_sdr.recipes import ConfigError, UnsuitedOverlayError, describe, parser
 from tests.cli.commands import OWN, OWN_MODEL, REPOSITORY
 from tests.data.stand_ins import write_image_folder
 
@@ -123,3 +125,13 @@ def test_an_overlay_before_a_users_recipe_is_an_error():
     Path("mine.yaml").write_text(f"model: {{class_path: {OWN}.Regressor}}")
     with pytest.raises(ConfigError, match=r"sdr must come after its recipe, mine\.yaml"):
         resolve("--config sdr --config mine.yaml")
+
+
+def test_one_batch_stays_apart_from_all_batches_in_any_order_of_lightnings_hints(monkeypatch):
+    """`typing` hands Lightning this order if another library wrote it first."""
+    for name in ("limit_train_batches", "limit_val_batches"):
+        monkeypatch.setitem(Trainer.__init__.__annotations__, name, float | int | None)
+    monkeypatch.setattr(parser, "_parser", cache(parser._parser.__wrapped__))
+    flags = "--trainer.limit_train_batches 1 --trainer.limit_val_batches 1.0"
+    trainer = recipes.build(resolve(f"--config quickstart {flags}"), logger=False).trainer
+    assert (repr(trainer.limit_train_batches), repr(trainer.limit_val_batches)) == ("1", "1.0")
