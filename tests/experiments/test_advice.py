@@ -46,6 +46,16 @@ def test_the_best_arm_is_advised_with_its_gain_cost_and_lines(mode, arm, said):
     assert re.match(f"Use {arm}. It {said}", given.text)
 
 
+@pytest.mark.parametrize(("mode", "sign", "mean"), [("max", 1, 0.86), ("min", -1, 0.76)])
+def test_an_unproven_arm_is_named_only_if_its_mean_is_better_than_the_advised_one(mode, sign, mean):
+    arms = {"steady": shifted(sign * 0.03, 0.001), "behind": shifted(sign * 0.02, 0.1)}
+    (alone,) = advice(measure(arms, mode=mode))
+    (rivalled,) = advice(measure({**arms, "erratic": shifted(sign * 0.05, 0.1)}, mode=mode))
+    assert (alone.arm, rivalled.arm) == ("steady", "steady")
+    assert "better mean" not in alone.text
+    assert re.search(f"erratic has a better mean, {mean}, .* --baseline steady ", rivalled.text)
+
+
 @pytest.mark.parametrize(
     ("values", "base", "said"),
     [

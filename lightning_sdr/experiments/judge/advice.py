@@ -98,6 +98,7 @@ class _Reading:
         ]
         if better[1:]:
             sentences.append(f"{_listed(better[1:])} also beat {self._name}.")
+        sentences.extend(self._unproven_rival(name))
         main = self._results.measures[0]
         exact = main.arms[name]
         if self._measure is not main and exact.verdict == "worse" and exact.difference:
@@ -105,6 +106,16 @@ class _Reading:
             sentences.append(f"With the final weights as they are it is worse, by {loss:.2g}.")
         arm = next(arm for arm in self._results.arms if arm.name == name)
         return Advice(" ".join([*sentences, *self._harms()]), name, _usage(arm))
+
+    def _unproven_rival(self, advised: str) -> list[str]:
+        """Verdicts are against the baseline alone, so they do not rank the other arms."""
+        rival = max([advised, *self._with(NO_DIFFERENCE)], key=self._gain)
+        if rival == advised:
+            return []
+        return [
+            f"{rival} has a better mean, {self._others[rival].mean:.4g}, but was not shown to "
+            f"beat {self._name}; --baseline {shlex.quote(advised)} compares it with {advised}."
+        ]
 
     def _cost(self, name: str) -> str:
         paces = {arm.name: arm.seconds_per_epoch for arm in self._results.arms}
