@@ -12,7 +12,7 @@ compare:
       trainer.max_epochs: 20
       trainer.check_val_every_n_epoch: 2
       trainer.callbacks: [{class_path: results.curves.TestErrorCurve}]
-  seeds: 2
+  seeds: 3
   arms:
     none: []
     dropout: [dropout]
