@@ -17,18 +17,18 @@ if TYPE_CHECKING:
     from lightning_sdr.dropout import dropout_regularizer as dropout_regularizer
     from lightning_sdr.dropout import dropout_second_moment as dropout_second_moment
     from lightning_sdr.dropout import inject_evolutional_dropout as inject_evolutional_dropout
-    from lightning_sdr.sdr import WeightNoise as WeightNoise
-    from lightning_sdr.sdr.batch_norm import refresh_batch_norm as refresh_batch_norm
-    from lightning_sdr.sdr.context import WeightContext as WeightContext
-    from lightning_sdr.sdr.deploy import round_as_trained as round_as_trained
-    from lightning_sdr.sdr.deploy import round_weights as round_weights
-    from lightning_sdr.sdr.deploy import to_torchao as to_torchao
-    from lightning_sdr.sdr.rules.absolute import AbsoluteNoise as AbsoluteNoise
-    from lightning_sdr.sdr.rules.analog import AnalogNoise as AnalogNoise
-    from lightning_sdr.sdr.rules.base import NoiseRule as NoiseRule
-    from lightning_sdr.sdr.rules.delta import DeltaRule as DeltaRule
-    from lightning_sdr.sdr.rules.relative import RelativeNoise as RelativeNoise
-    from lightning_sdr.sdr.rules.rounding import Rounding as Rounding
+    from lightning_sdr.formats.torchao import to_torchao as to_torchao
+    from lightning_sdr.noise import WeightNoise as WeightNoise
+    from lightning_sdr.noise.batch_norm import refresh_batch_norm as refresh_batch_norm
+    from lightning_sdr.noise.context import WeightContext as WeightContext
+    from lightning_sdr.noise.deploy import round_as_trained as round_as_trained
+    from lightning_sdr.noise.deploy import round_weights as round_weights
+    from lightning_sdr.noise.rules.absolute import AbsoluteNoise as AbsoluteNoise
+    from lightning_sdr.noise.rules.analog import AnalogNoise as AnalogNoise
+    from lightning_sdr.noise.rules.base import NoiseRule as NoiseRule
+    from lightning_sdr.noise.rules.delta import DeltaRule as DeltaRule
+    from lightning_sdr.noise.rules.relative import RelativeNoise as RelativeNoise
+    from lightning_sdr.noise.rules.rounding import Rounding as Rounding
 else:
     from lightning_sdr._lazy import lazy_exports
 

@@ -4,6 +4,8 @@ import math
 from collections.abc import Collection
 from numbers import Integral, Real
 
+from lightning_sdr._errors import RefusalError
+
 
 def check_number(
     name: str, value: object, low: float, high: float = math.inf, *, open_low: bool = False
@@ -17,7 +19,7 @@ def check_number(
         allowed = f"a finite number {'above' if open_low else 'of at least'} {low:g}"
     else:
         allowed = f"a number in {'(' if open_low else '['}{low:g}, {high:g}]"
-    raise ValueError(f"{name} must be {allowed}, got {value!r}.")
+    raise RefusalError(f"{name} must be {allowed}, got {value!r}.")
 
 
 def check_integer(name: str, value: object, low: int, high: float = math.inf) -> int:
@@ -25,21 +27,21 @@ def check_integer(name: str, value: object, low: int, high: float = math.inf) ->
     if isinstance(value, Integral) and not isinstance(value, bool) and low <= int(value) <= high:
         return int(value)
     allowed = f"of at least {low}" if high == math.inf else f"from {low} to {high:,}"
-    raise ValueError(f"{name} must be an integer {allowed}, got {value!r}.")
+    raise RefusalError(f"{name} must be an integer {allowed}, got {value!r}.")
 
 
 def check_choice(name: str, value: object, choices: Collection[object]) -> None:
     if value not in list(choices):
         allowed = ", ".join(map(repr, choices))
-        raise ValueError(f"{name} must be one of {allowed}, got {value!r}.")
+        raise RefusalError(f"{name} must be one of {allowed}, got {value!r}.")
 
 
 def check_version(what: str, version: object, newest: int) -> int:
     """Return the format version of `what`, a stored thing, if this release reads it."""
     if not isinstance(version, int) or isinstance(version, bool) or version < 1:
-        raise ValueError(f"{what} has no valid format version (1 to {newest}), got {version!r}.")
+        raise RefusalError(f"{what} has no valid format version (1 to {newest}), got {version!r}.")
     if version > newest:
-        raise ValueError(
+        raise RefusalError(
             f"{what} has format version {version}, newer than the {newest} that this release "
             "reads; upgrade lightning-sdr."
         )

@@ -4,6 +4,8 @@ from collections.abc import Collection, Sequence
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
 
+from lightning_sdr._errors import RefusalError
+
 # torch.compile and activation checkpointing put these into names.
 _WRAPPERS = {"_orig_mod", "_checkpoint_wrapped_module"}
 _MOST_NAMES_SHOWN = 6
@@ -28,7 +30,7 @@ def as_globs(argument: str, globs: str | Sequence[str] | None) -> list[str] | No
         return [globs]
     if isinstance(globs, Sequence) and all(isinstance(glob, str) for glob in globs):
         return list(globs)
-    raise ValueError(f"{argument} must be a glob or a list of globs, got {globs!r}.")
+    raise RefusalError(f"{argument} must be a glob or a list of globs, got {globs!r}.")
 
 
 def matching(
@@ -41,7 +43,7 @@ def matching(
         if required and not hits:
             nearest = ", ".join(map(repr, get_close_matches(glob, names, cutoff=0)))
             hint = f"the nearest names are {nearest}" if names else "the model has none"
-            raise ValueError(f"{argument} glob {glob!r} matches no {kind}; {hint}.")
+            raise RefusalError(f"{argument} glob {glob!r} matches no {kind}; {hint}.")
         found |= hits
     return found
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 
-from lightning_sdr.sdr.schedule import Schedule
+from lightning_sdr.noise.schedule import Schedule
 
 
 class Cadence:

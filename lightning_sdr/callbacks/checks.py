@@ -8,11 +8,12 @@ from lightning.pytorch.utilities import rank_zero_warn
 from torch import nn
 from torch.optim import LBFGS
 
+from lightning_sdr._errors import RefusalError
 from lightning_sdr._names import is_a, some_names
 from lightning_sdr.callbacks.internals import callbacks_of
-from lightning_sdr.sdr.bank import Bank
-from lightning_sdr.sdr.rules.base import NoiseRule
-from lightning_sdr.sdr.selection import Slot
+from lightning_sdr.noise.bank import Bank
+from lightning_sdr.noise.rules.base import NoiseRule
+from lightning_sdr.noise.selection import Slot
 
 _WHAT_WORKS = (
     "use one device, 'ddp', 'ddp_spawn', or FSDP2 through "
@@ -37,10 +38,12 @@ _SWAMPING_RATIO = 1.5
 def check_strategy(strategy: object) -> None:
     for name, reason in _REFUSED_STRATEGIES.items():
         if is_a(strategy, name):
-            raise ValueError(f"Weight noise cannot train under {name}, as {reason}; {_WHAT_WORKS}.")
+            raise RefusalError(
+                f"Weight noise cannot train under {name}, as {reason}; {_WHAT_WORKS}."
+            )
     mesh = getattr(strategy, "device_mesh", None)
     if is_a(strategy, "ModelParallelStrategy") and mesh and mesh["tensor_parallel"].size() > 1:
-        raise ValueError(
+        raise RefusalError(
             "Weight noise cannot train under tensor parallelism, as copies of a weight would get "
             f"different noise and drift apart; {_WHAT_WORKS}."
         )
@@ -49,13 +52,13 @@ def check_strategy(strategy: object) -> None:
 def check_optimizers(trainer: Trainer) -> None:
     for optimizer in trainer.optimizers:
         if getattr(optimizer, "is_second_order", False):
-            raise ValueError(
+            raise RefusalError(
                 f"Weight noise cannot train with {type(optimizer).__name__}, which "
                 "differentiates the gradient after the weights have changed back; use a "
                 "first-order optimiser."
             )
     if any(isinstance(optimizer, LBFGS) for optimizer in trainer.optimizers):
-        raise ValueError(
+        raise RefusalError(
             "Weight noise cannot train with LBFGS, which evaluates the loss many times for one "
             "draw; use an optimiser that evaluates it once a step, such as SGD or Adam."
         )
@@ -65,7 +68,7 @@ def check_disjoint(ours: Sequence[Slot], theirs: Sequence[Slot]) -> None:
     taken = {id(slot.parameter) for slot in theirs}
     for slot in ours:
         if id(slot.parameter) in taken:
-            raise ValueError(
+            raise RefusalError(
                 f"Two weight-noise callbacks both select {slot.name!r}; give them include or "
                 "exclude globs that do not overlap."
             )

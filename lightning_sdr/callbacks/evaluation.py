@@ -7,7 +7,7 @@ from lightning.pytorch import Trainer
 
 from lightning_sdr.callbacks import internals
 from lightning_sdr.callbacks.base import PortableCallback
-from lightning_sdr.sdr.engine import Engine
+from lightning_sdr.noise.engine import Engine
 
 
 class DeployedEvaluation(PortableCallback):

@@ -9,9 +9,9 @@ from lightning_sdr.callbacks.cadence import Cadence
 from lightning_sdr.callbacks.position import Position, run_length
 from lightning_sdr.callbacks.statistics import Statistics
 from lightning_sdr.callbacks.step_guard import Client, StepGuard
-from lightning_sdr.sdr import rule_calls
-from lightning_sdr.sdr.engine import Engine, Ids
-from lightning_sdr.sdr.leaks import DerivedWeights
+from lightning_sdr.noise import rule_calls
+from lightning_sdr.noise.engine import Engine, Ids
+from lightning_sdr.noise.leaks import DerivedWeights
 
 
 class NoisyFit:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from lightning.pytorch import Trainer
 
 from lightning_sdr.callbacks.internals import batches_done
-from lightning_sdr.sdr.context import RunLength
+from lightning_sdr.noise.context import RunLength
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,9 @@ from torch.nn.modules.batchnorm import _NormBase
 
 from lightning_sdr._checks import check_integer
 from lightning_sdr.callbacks.position import Position
-from lightning_sdr.sdr.batch_norm import running_norms
-from lightning_sdr.sdr.context import Clock
-from lightning_sdr.sdr.rules.base import NoiseRule
+from lightning_sdr.noise.batch_norm import running_norms
+from lightning_sdr.noise.context import Clock
+from lightning_sdr.noise.rules.base import NoiseRule
 
 SETTLE_BATCHES = 30
 _MOST_SETTLE_BATCHES = 1_000_000

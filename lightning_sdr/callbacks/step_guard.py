@@ -18,8 +18,8 @@ from typing_extensions import override
 
 from lightning_sdr.callbacks import checks, internals, patches
 from lightning_sdr.callbacks.base import PortableCallback
-from lightning_sdr.sdr.engine import Engine, Ids
-from lightning_sdr.sdr.optimizers import parameter_ids
+from lightning_sdr.noise.engine import Engine, Ids
+from lightning_sdr.noise.optimizers import parameter_ids
 
 _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 

@@ -6,7 +6,7 @@ from torch.distributions import Distribution
 
 from lightning_sdr.callbacks.statistics import SETTLE_BATCHES
 from lightning_sdr.callbacks.weight_noise import WeightNoiseCallback
-from lightning_sdr.sdr.rules.noise_ratio import paper_rule
+from lightning_sdr.noise.rules.noise_ratio import paper_rule
 
 
 class StochasticDeltaRule(WeightNoiseCallback):
@@ -21,6 +21,7 @@ class StochasticDeltaRule(WeightNoiseCallback):
         anneal_rate: The rate of the hyperbolic and exponential falls.
         early_layer_factor: Multiplies ζ in the first half of the selected tensors.
         sigma_init: "reference", "half_xavier" or a constant.
+        max_ratio: σ does not grow past this multiple of its tensor's rms. None is the paper.
         distribution: The law of ε: "gaussian", "uniform", "gamma", "beta", "lognormal",
             "binomial" or a `Distribution`. It is standardised to mean 0 and variance 1.
         noise_ratio: Makes the noise last. In each tensor of two or more dimensions, σ is this
@@ -51,6 +52,7 @@ class StochasticDeltaRule(WeightNoiseCallback):
         anneal_rate: float = 0.1,
         early_layer_factor: float = 0.9,
         sigma_init: float | str = "reference",
+        max_ratio: float | None = 0.2,
         distribution: str | Distribution = "gaussian",
         noise_ratio: float | None = None,
         ramp_epochs: int = 0,
@@ -72,6 +74,7 @@ class StochasticDeltaRule(WeightNoiseCallback):
             anneal_rate=anneal_rate,
             early_layer_factor=early_layer_factor,
             sigma_init=sigma_init,
+            max_ratio=max_ratio,
             distribution=distribution,
         )
         super().__init__(

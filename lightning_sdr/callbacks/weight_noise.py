@@ -11,18 +11,18 @@ from typing_extensions import override
 from lightning_sdr._checks import check_integer
 from lightning_sdr._seeding import derive_seed, run_seed
 from lightning_sdr.callbacks import checks, internals, logs
+from lightning_sdr.callbacks.access import NoiseAccess
 from lightning_sdr.callbacks.base import PortableCallback
 from lightning_sdr.callbacks.cadence import Cadence
 from lightning_sdr.callbacks.evaluation import DeployedEvaluation
 from lightning_sdr.callbacks.internals import count_saved_batch
 from lightning_sdr.callbacks.noisy_fit import NoisyFit
 from lightning_sdr.callbacks.statistics import SETTLE_BATCHES, Statistics
-from lightning_sdr.sdr.access import NoiseAccess
-from lightning_sdr.sdr.engine import Engine
-from lightning_sdr.sdr.rules.base import NoiseRule
-from lightning_sdr.sdr.schedule import Schedule
-from lightning_sdr.sdr.selection import Selection
-from lightning_sdr.sdr.state import FORMAT_VERSION, check_state
+from lightning_sdr.noise.engine import Engine
+from lightning_sdr.noise.rules.base import NoiseRule
+from lightning_sdr.noise.schedule import Schedule
+from lightning_sdr.noise.selection import Selection
+from lightning_sdr.noise.state import FORMAT_VERSION, check_state
 
 
 class WeightNoiseCallback(NoiseAccess, PortableCallback):

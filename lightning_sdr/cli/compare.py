@@ -7,6 +7,7 @@ from difflib import get_close_matches
 from typing import Any
 
 from lightning_sdr import experiments
+from lightning_sdr._errors import RefusalError
 from lightning_sdr.experiments.plan.options import Options, option_names, switch_names
 
 
@@ -39,7 +40,7 @@ def _pairs(flag: str, form: str, entries: list[str]) -> dict[str, str]:
     for entry in entries:
         key, _, pairs[key] = entry.partition("=")
         if not pairs[key]:
-            raise ValueError(f"{flag} takes {form}, got {entry!r}.")
+            raise RefusalError(f"{flag} takes {form}, got {entry!r}.")
     return pairs
 
 
@@ -73,14 +74,14 @@ def _refuse_misspelt_options(words: list[str]) -> None:
     for flag in (word.partition("=")[0] for word in words if word.startswith("--")):
         near = get_close_matches(flag[2:], option_names("flag"), 1, 0.8)
         if near and "." not in flag and flag != "--model":  # It is close to --mode.
-            raise ValueError(f"{flag} is not an option; did you mean --{near[0]}?")
+            raise RefusalError(f"{flag} is not an option; did you mean --{near[0]}?")
 
 
 def main(argv: Sequence[str]) -> None:
     try:
         parsed, config = _parser().parse_known_args(argv)
     except argparse.ArgumentError as error:
-        raise ValueError(f"{error}.") from None
+        raise RefusalError(f"{error}.") from None
     _refuse_misspelt_options(config)
     options = vars(parsed)
     if len(options.get("seeds", ())) == 1:

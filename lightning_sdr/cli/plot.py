@@ -4,6 +4,7 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
+from lightning_sdr._errors import RefusalError
 from lightning_sdr.experiments.faults import owning_our_faults
 
 
@@ -43,6 +44,6 @@ def main(argv: Sequence[str]) -> None:
     stem = "report" if source.name in usual else source.stem
     output: Path = arguments.output or source.with_name(f"{stem}.html")
     if output.suffix != ".html":
-        raise ValueError(f"--output must name an .html file, got {output}.")
+        raise RefusalError(f"--output must name an .html file, got {output}.")
     write_text(output, _page(source))
     print(f"Report: {output}")

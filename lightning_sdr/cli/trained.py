@@ -17,13 +17,13 @@ from lightning_sdr.data.card import DataCard, find_card
 from lightning_sdr.data.images import ImageDataModule
 from lightning_sdr.data.notices import notify
 from lightning_sdr.models.classifier import CLASS_KEY
+from lightning_sdr.noise.deploy import round_as_trained
 from lightning_sdr.recipes import ConfigError, describe, resolve
 from lightning_sdr.recipes.building import build_part
 from lightning_sdr.recipes.files import Config, read_config
 from lightning_sdr.recipes.flags import as_argument, split_arguments
 from lightning_sdr.recipes.resolving import for_checkpoint
 from lightning_sdr.recipes.stacking import is_ours
-from lightning_sdr.sdr.deploy import round_as_trained
 
 
 class PixelClassifier(nn.Module):

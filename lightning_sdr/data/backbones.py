@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from difflib import get_close_matches
 from typing import Any
 
+from lightning_sdr._errors import RefusalError
+
 
 @dataclass(frozen=True)
 class Backbone:
@@ -19,7 +21,7 @@ def import_timm() -> Any:
     try:
         import timm
     except ModuleNotFoundError:
-        raise ValueError("A backbone needs timm: pip install timm.") from None
+        raise RefusalError("A backbone needs timm: pip install timm.") from None
     return timm
 
 
@@ -29,7 +31,7 @@ def find_backbone(name: str) -> Backbone:
         own = timm.get_pretrained_cfg(name, allow_unregistered=False)
     except RuntimeError:
         nearest = ", ".join(get_close_matches(name, timm.list_pretrained(), cutoff=0))
-        raise ValueError(f"backbone {name!r} is not one of timm's; nearest: {nearest}.") from None
+        raise RefusalError(f"backbone {name!r} is not one of timm's; nearest: {nearest}.") from None
     return Backbone(
         own.input_size[-1], own.fixed_input_size, own.crop_pct, own.interpolation, own.mean, own.std
     )

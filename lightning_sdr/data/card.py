@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from lightning_sdr._checks import check_version
+from lightning_sdr._errors import RefusalError
 from lightning_sdr.data.decode import Framing, open_image
 from lightning_sdr.data.normalization import Normalizer
 from lightning_sdr.data.notices import few
@@ -69,7 +70,7 @@ def check_known(classes: Sequence[str], trained: Sequence[str]) -> None:
     if unknown := sorted(set(classes) - set(trained)):
         absent = sorted(set(trained) - set(classes))
         lacks = f", and lacks its {few(absent)}" if absent else ""
-        raise ValueError(
+        raise RefusalError(
             f"The data has {few(unknown)}, which the checkpoint was not trained on{lacks}; "
             "give the classes the names that they had in training."
         )

@@ -11,6 +11,7 @@ from PIL import Image, ImageOps
 from torch import Tensor
 from torchvision.transforms.v2 import InterpolationMode, functional
 
+from lightning_sdr._errors import RefusalError
 from lightning_sdr.data.notices import notify
 
 # In an opened image's `info`: the bits that a 16-bit file's values need, or else None.
@@ -52,14 +53,14 @@ def open_image(path: str, channels: int, bit_depth: int | None = None) -> Image.
             deep_colour = any(re.search(r"'RGB[AX]?;16[BLN]'", repr(t.args)) for t in file.tile)
             image, used = _upright(file), None
             if image.mode == "F":
-                raise ValueError("floating-point pixels have no fixed range")
+                raise RefusalError("floating-point pixels have no fixed range")
             if deep_colour or image.mode.startswith("I"):
                 values = _deep_colour(path, image) if deep_colour else np.asarray(image)
                 used = next((bits for bits in _SENSOR_DEPTHS if values.max() < 2**bits), 16)
                 image = _eight_bits(values, bit_depth or used, image)
             image = _on_white(image).convert("L" if channels == 1 else "RGB")
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
-        raise ValueError(
+        raise RefusalError(
             f"Cannot read the image {path} ({error}); replace or remove it."
         ) from error
     if used and bit_depth and values.max() >= 2**bit_depth:

@@ -5,6 +5,8 @@ import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 
+from lightning_sdr._errors import RefusalError
+
 # Pillow may lack a reader for the last three; an error is better than leaving them out unseen.
 EXTENSIONS = (
     *(".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp"),
@@ -48,7 +50,7 @@ def is_image(entry: Entry) -> bool:
 def images_below(folder: str | Path, _above: tuple[Path, ...] = ()) -> Iterator[str]:
     real = Path(folder).resolve()
     if real in _above:
-        raise ValueError(f"{folder} is a link to a folder that holds it; remove the link.")
+        raise RefusalError(f"{folder} is a link to a folder that holds it; remove the link.")
     for entry in entries_of(folder):
         if entry.is_dir():
             yield from images_below(entry.path, (*_above, real))

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 
+from lightning_sdr._errors import RefusalError
 from lightning_sdr.data.examples import Examples
 from lightning_sdr.data.files import (
     EXTENSIONS,
@@ -51,7 +52,7 @@ def find_layout(root: Path) -> Layout:
         )
     classes = sorted({name_of(entry) for entry in entries_of(found["train"]) if entry.is_dir()})
     if len(classes) < 2:
-        raise ValueError(
+        raise RefusalError(
             f"{found['train']} must hold a folder for each of two or more classes, "
             f"found {len(classes)}."
         )
@@ -73,7 +74,7 @@ def _split_folder(split: str, entries: list[Entry]) -> Path | None:
     folders = [entry for entry in named if entry.is_dir()]
     folders = [entry for entry in folders if entry.name == split] or folders
     if len(folders) > 1:
-        raise ValueError(
+        raise RefusalError(
             f"{folders[0].path} and {folders[1].path} could both be the {split} split; "
             f"name the right one {split}."
         )
@@ -114,20 +115,20 @@ def _list_split(folder: Path, classes: list[str], *, whole: bool) -> Examples[tu
     labels: list[int] = []
     for entry in entries_of(folder):
         if is_image(entry):
-            raise ValueError(f"{entry.path} has no class; move it into {folder / '<class>'}.")
+            raise RefusalError(f"{entry.path} has no class; move it into {folder / '<class>'}.")
         if not entry.is_dir():
             continue
         images = list(images_below(entry.path))
         if not images:
             if whole:
-                raise ValueError(f"{entry.path} holds no images ({', '.join(EXTENSIONS)}).")
+                raise RefusalError(f"{entry.path} holds no images ({', '.join(EXTENSIONS)}).")
             continue
         if name_of(entry) not in classes:
-            raise ValueError(f"{entry.path} is a class that train/ has no folder for.")
+            raise RefusalError(f"{entry.path} is a class that train/ has no folder for.")
         paths += images
         labels += [classes.index(name_of(entry))] * len(images)
     if not paths:
-        raise ValueError(f"{folder} holds no images in class folders.")
+        raise RefusalError(f"{folder} holds no images in class folders.")
     return Examples(tuple(paths), torch.tensor(labels))
 
 

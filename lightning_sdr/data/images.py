@@ -13,6 +13,7 @@ from torch import Tensor
 from typing_extensions import override
 
 from lightning_sdr._checks import check_choice, check_integer, check_number
+from lightning_sdr._errors import RefusalError
 from lightning_sdr.data.card import CARD_KEY, DataCard, check_known
 from lightning_sdr.data.decode import Framing
 from lightning_sdr.data.examples import Batch, Examples, Images
@@ -108,12 +109,12 @@ class ImageDataModule(ResumableDataModule, ABC, Generic[Images]):
     def setup(self, stage: str) -> None:
         super().setup(stage)
         if stage in ("test", "predict") and not self.has_test_set:
-            raise ValueError(self.test_note)
+            raise RefusalError(self.test_note)
         if not self._splits:
             self._prepare_splits()
         if len(self._splits["val"]) == 0:
             if stage == "validate":
-                raise ValueError("There is nothing to validate on, as val_fraction is 0.")
+                raise RefusalError("There is nothing to validate on, as val_fraction is 0.")
             if stage == "fit" and self.trainer is not None:
                 # Lightning warns of an empty loader, and of a missing one.
                 self.trainer.limit_val_batches = 0
@@ -169,7 +170,7 @@ class ImageDataModule(ResumableDataModule, ABC, Generic[Images]):
 
     def _preprocess_as(self, card: DataCard) -> None:
         if card.in_channels != self.in_channels and not self._any_channels:
-            raise ValueError(
+            raise RefusalError(
                 f"The checkpoint takes {card.in_channels} channels, but {type(self).__name__} "
                 f"has {self.in_channels}."
             )

@@ -11,6 +11,7 @@ from torch import Tensor
 from typing_extensions import override
 
 from lightning_sdr._checks import check_choice, check_integer, check_number
+from lightning_sdr._errors import RefusalError
 from lightning_sdr.data.libsvm_files import SparseExamples, download_bz2, read_libsvm
 from lightning_sdr.data.limits import MAX_BATCH_SIZE
 from lightning_sdr.data.loaders import EvaluationLoader, ResumableDataModule, TrainingLoader
@@ -58,13 +59,15 @@ class LibSVMDataModule(ResumableDataModule):
         super().__init__()
         check_choice("dataset", dataset, (*_FILES, None))
         if dataset and (train_file or test_file):
-            raise ValueError(f"dataset {dataset!r} has its own files; give it or files, not both.")
+            raise RefusalError(
+                f"dataset {dataset!r} has its own files; give it or files, not both."
+            )
         if dataset:
             self._paths = [Path(root, name).expanduser() for name in _FILES[dataset]]
         elif train_file:
             self._paths = [Path(file).expanduser() for file in (train_file, test_file) if file]
         else:
-            raise ValueError(f"Give a train_file, or a dataset out of {', '.join(_FILES)}.")
+            raise RefusalError(f"Give a train_file, or a dataset out of {', '.join(_FILES)}.")
         self.dataset = dataset
         self.batch_size = check_integer("batch_size", batch_size, 1, MAX_BATCH_SIZE)
         self.val_fraction = check_number("val_fraction", val_fraction, 0, 1)
@@ -87,7 +90,7 @@ class LibSVMDataModule(ResumableDataModule):
         self._splits = self._splits or self._split(*self._read())
         if self.val_fraction == 0:
             if stage == "validate":
-                raise ValueError("There is nothing to validate on, as val_fraction is 0.")
+                raise RefusalError("There is nothing to validate on, as val_fraction is 0.")
             if stage == "fit" and self.trainer is not None:
                 self.trainer.limit_val_batches = 0
 
@@ -96,16 +99,16 @@ class LibSVMDataModule(ResumableDataModule):
         files = [read_libsvm(path, self.max_features) for path in self._paths]
         train, values = files[0].features, np.unique(files[0].labels)
         if len(values) != 2:
-            raise ValueError(
+            raise RefusalError(
                 f"{self._paths[0]} must have two label values, got {len(values)}: {_few(values)}."
             )
         if len(strangers := np.setdiff1d(files[-1].labels, values)):
-            raise ValueError(
+            raise RefusalError(
                 f"{self._paths[-1]} has the labels {_few(strangers)}, but the training file's are "
                 f"{_few(values)}."
             )
         if not train.data.any():
-            raise ValueError(f"{self._paths[0]} has labels, but no feature other than 0.")
+            raise RefusalError(f"{self._paths[0]} has labels, but no feature other than 0.")
         # Most files count from 1, which leaves column 0 empty.
         first, end = min(1, int(train.indices.min())), train.shape[1]
         self.num_features, self.label_values = end - first, values.tolist()
@@ -121,7 +124,9 @@ class LibSVMDataModule(ResumableDataModule):
     ) -> dict[str, SparseExamples]:
         if test is None:
             if round(len(train) * self.test_fraction) == len(train):
-                raise ValueError(f"test_fraction {self.test_fraction} leaves nothing to train on.")
+                raise RefusalError(
+                    f"test_fraction {self.test_fraction} leaves nothing to train on."
+                )
             kept, held_out = split_indices(len(train), self.test_fraction, None, self.split_seed)
             train, test = train.take(kept), train.take(held_out)
         kept, held_out = split_indices(len(train), self.val_fraction, None, self.split_seed)

@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 from scipy.sparse import csr_matrix
 from sklearn.datasets import load_svmlight_file
 
+from lightning_sdr._errors import RefusalError
 from lightning_sdr.data.limits import MAX_FEATURES
 
 _OPENERS: dict[str, Callable[..., IO[Any]]] = {".gz": gzip.open, ".bz2": bz2.open}
@@ -67,21 +68,23 @@ def _parse(path: Path, max_features: int, _contents_digest: bytes) -> SparseExam
             # Guessing the base file by file could shift a test file against its training file.
             features, labels = load_svmlight_file(lines, dtype=np.float32, zero_based=True)
         except OverflowError:
-            raise ValueError(
+            raise RefusalError(
                 f"{path}, line {lines.number}, has a feature index above the limit of "
                 f"{min(max_features, MAX_FEATURES):,}; renumber the features."
             ) from None
         except ValueError as error:
-            raise ValueError(
+            raise RefusalError(
                 f"{path}, line {lines.number}, is not 'label index:value ...' in UTF-8, with a "
                 f"numeric label and rising indices: {lines.line.strip()[:60]!r} ({error!s:.80})."
             ) from None
         except (OSError, EOFError, zlib.error) as error:
-            raise ValueError(f"{path} is cut short or not a {path.suffix} file: {error}.") from None
+            raise RefusalError(
+                f"{path} is cut short or not a {path.suffix} file: {error}."
+            ) from None
     if not len(labels):
-        raise ValueError(f"{path} holds no examples.")
+        raise RefusalError(f"{path} holds no examples.")
     if (highest := features.shape[1] - 1) > max_features:
-        raise ValueError(
+        raise RefusalError(
             f"{path} has feature index {highest:,}, above the limit of {max_features:,}; "
             "renumber the features or raise max_features."
         )
@@ -90,7 +93,7 @@ def _parse(path: Path, max_features: int, _contents_digest: bytes) -> SparseExam
         features.indptr.searchsorted(np.flatnonzero(~np.isfinite(features.data)), "right") - 1,
     )
     if len(bad_rows):
-        raise ValueError(f"{path}, example {bad_rows[0] + 1}, holds a NaN or an infinite number.")
+        raise RefusalError(f"{path}, example {bad_rows[0] + 1}, holds a NaN or an infinite number.")
     return SparseExamples(features, labels)
 
 

@@ -7,6 +7,8 @@ from typing import Literal, get_args
 import torch
 from torch import Tensor
 
+from lightning_sdr._errors import RefusalError
+
 Normalization = Literal["standard", "mean_image", "unit", "imagenet"]
 NORMALIZATIONS = get_args(Normalization)
 
@@ -40,7 +42,7 @@ def channel_normalizer(
 ) -> Normalizer:
     """Return the normaliser for the statistics of `source`, which are of pixels from 0 to 1."""
     if channels != len(mean):
-        raise ValueError(f"{source} needs {len(mean)} channels, got {channels}.")
+        raise RefusalError(f"{source} needs {len(mean)} channels, got {channels}.")
     centre, spread = 255 * torch.tensor([mean, std]).view(2, -1, 1, 1)
     return Normalizer(centre, 1 / spread)
 

@@ -6,6 +6,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from lightning_sdr._checks import check_integer
+from lightning_sdr._errors import RefusalError
 
 # A batch is the whole table, which doubles with each bit.
 _MAX_BITS = 20
@@ -30,7 +31,7 @@ class ParityDataModule(LightningDataModule):
         super().__init__()
         self.num_bits = check_integer("num_bits", num_bits, 2)
         if num_bits > _MAX_BITS:
-            raise ValueError(f"num_bits must be at most {_MAX_BITS}, got {num_bits}.")
+            raise RefusalError(f"num_bits must be at most {_MAX_BITS}, got {num_bits}.")
         self.steps_per_epoch = check_integer(
             "steps_per_epoch", steps_per_epoch, 1, _MAX_STEPS_PER_EPOCH
         )

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from lightning_sdr._errors import RefusalError
 from lightning_sdr._seeding import derive_seed
 
 
@@ -17,9 +18,11 @@ def split_indices(
     held_out = max(1, round(size * val_fraction)) if val_fraction else 0
     left = size - held_out
     if left < 1:
-        raise ValueError(f"val_fraction {val_fraction} leaves none of {size} examples to train on.")
+        raise RefusalError(
+            f"val_fraction {val_fraction} leaves none of {size} examples to train on."
+        )
     if train_size is not None and train_size > left:
-        raise ValueError(
+        raise RefusalError(
             f"train_size must be at most {left}, the training examples that validation leaves, "
             f"got {train_size}."
         )

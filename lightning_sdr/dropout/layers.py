@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from typing_extensions import override
 
 from lightning_sdr._checks import check_choice, check_integer, check_number
+from lightning_sdr._errors import RefusalError
 from lightning_sdr.dropout import dense, sparse
 from lightning_sdr.dropout.probabilities import (
     Data,
@@ -52,7 +53,7 @@ class SampledDropout(nn.Dropout):
         if not self.training or self.p == 0 or input.numel() == 0:
             return input
         if not input.is_floating_point():
-            raise ValueError(f"Dropout needs a floating-point input, got {input.dtype}.")
+            raise RefusalError(f"Dropout needs a floating-point input, got {input.dtype}.")
         if self.p == 1:
             return input * 0
         if input.layout != torch.strided:
@@ -179,7 +180,7 @@ class MultinomialDropout(SampledDropout):
         if self.probabilities is None:
             return x.new_full((n_units,), 1 / n_units, dtype=at_least_float32(x.dtype))
         if len(self.probabilities) != n_units:
-            raise ValueError(
+            raise RefusalError(
                 f"probabilities has {len(self.probabilities)} entries, but an input of shape "
                 f"{tuple(x.shape)} has {n_units} units under units={self.units!r}."
             )

@@ -6,6 +6,7 @@ from functools import reduce
 import torch
 from torch import Tensor
 
+from lightning_sdr._errors import RefusalError
 from lightning_sdr.dropout.sparse import as_coo
 from lightning_sdr.dropout.units import row_blocks, split_axes
 
@@ -56,21 +57,21 @@ def data_probabilities(data: Data, units: str | None) -> Tensor:
     for batch in [data] if isinstance(data, Tensor) else data:
         x = batch[0] if isinstance(batch, Sequence) and batch else batch
         if not isinstance(x, Tensor):
-            raise ValueError(
+            raise RefusalError(
                 "x must be a tensor, or batches that are tensors or begin with one, "
                 f"got a batch of type {type(batch).__name__}."
             )
         latest = sum_of_squares(x, units)
         squares = latest.cpu().double()
         if total is not None and total.shape != squares.shape:
-            raise ValueError(
+            raise RefusalError(
                 f"x must have the same units in every batch, got {len(total)} and {len(squares)}."
             )
         total = squares if total is None else total + squares
     if total is None or not total.any():
-        raise ValueError("x must hold at least one value other than 0, got none.")
+        raise RefusalError("x must hold at least one value other than 0, got none.")
     if not total.isfinite().all():
-        raise ValueError("x must have finite squares, got NaN or infinity.")
+        raise RefusalError("x must have finite squares, got NaN or infinity.")
     return optimal_probabilities(total.sqrt()).to(latest)
 
 
@@ -79,9 +80,9 @@ def checked_probabilities(probabilities: Tensor | Sequence[float]) -> Tensor:
     weights = torch.as_tensor(probabilities).detach().flatten()
     weights = weights.to(at_least_float32(weights.dtype))
     if wrong := weights[~(weights.isfinite() & (weights >= 0))][:1].tolist():
-        raise ValueError(f"probabilities must be finite and not negative, got {wrong[0]:g}.")
+        raise RefusalError(f"probabilities must be finite and not negative, got {wrong[0]:g}.")
     if not weights.any():
-        raise ValueError("probabilities must hold at least one value above 0, got none.")
+        raise RefusalError("probabilities must hold at least one value above 0, got none.")
     weights = weights / weights.max()
     return weights / weights.sum()
 

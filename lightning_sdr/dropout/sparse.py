@@ -3,10 +3,12 @@
 import torch
 from torch import Tensor
 
+from lightning_sdr._errors import RefusalError
+
 
 def _check_matrix(x: Tensor) -> None:
     if x.layout not in (torch.sparse_coo, torch.sparse_csr) or x.dim() != 2 or x.dense_dim():
-        raise ValueError(
+        raise RefusalError(
             "A sparse input must be a COO or CSR matrix with two sparse dimensions, "
             f"got {x.layout} of shape {tuple(x.shape)}."
         )

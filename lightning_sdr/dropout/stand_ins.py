@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn.modules.dropout import _DropoutNd
 from typing_extensions import override
 
+from lightning_sdr._errors import RefusalError
 from lightning_sdr.dropout.layers import EvolutionalDropout
 
 
@@ -81,7 +82,7 @@ class DropoutHook:
         if isinstance(output, tuple | list) and output:
             items = [self._drop(output[0]), *output[1:]]
             return type(output)(*items) if hasattr(output, "_fields") else type(output)(items)
-        raise ValueError(
+        raise RefusalError(
             f"after names {self.name!r}, which must return a tensor or a tuple that begins with "
             f"one, got {type(output).__name__}."
         )

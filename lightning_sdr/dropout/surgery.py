@@ -8,6 +8,7 @@ from torch import nn
 from torch.nn.modules.dropout import _DropoutNd
 
 from lightning_sdr._checks import check_choice, check_number
+from lightning_sdr._errors import RefusalError
 from lightning_sdr._names import as_globs, matching, plain_name, some_names
 from lightning_sdr.dropout.layers import SAMPLERS, EvolutionalDropout
 from lightning_sdr.dropout.stand_ins import STAND_INS, DropoutHook, share_attributes
@@ -67,7 +68,9 @@ class Surgery:
         self.units = units
         self.sampler = sampler
         if self.after is not None and p is None:
-            raise ValueError("after needs a rate p, as there is no dropout layer to take one from.")
+            raise RefusalError(
+                "after needs a rate p, as there is no dropout layer to take one from."
+            )
 
     def apply(self, model: nn.Module) -> Injection:
         injection = Injection("replaced" if self.after is None else "was added behind")

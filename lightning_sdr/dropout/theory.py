@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from lightning_sdr._checks import check_integer, check_number
+from lightning_sdr._errors import RefusalError
 from lightning_sdr.dropout.layers import number_of_draws
 from lightning_sdr.dropout.probabilities import at_least_float32, checked_probabilities
 from lightning_sdr.dropout.sparse import as_coo
@@ -16,15 +17,17 @@ def _prepare(
 ) -> tuple[Tensor, Tensor, int]:
     """Return x in a dtype and layout to compute in, 1/pᵢ (0 where pᵢ is 0), and k."""
     if x.dim() != 2 or x.numel() == 0:
-        raise ValueError(f"x must be a matrix of examples by features, got {tuple(x.shape)}.")
+        raise RefusalError(f"x must be a matrix of examples by features, got {tuple(x.shape)}.")
     if check_number("p", p, 0, 1) == 1:
-        raise ValueError("p must be below 1, where nothing is drawn, got 1.")
+        raise RefusalError("p must be below 1, where nothing is drawn, got 1.")
     n_units = x.shape[1]
     x = (x if x.layout == torch.strided else as_coo(x)).to(at_least_float32(x.dtype))
     weights = torch.ones(n_units, dtype=x.dtype) if probabilities is None else probabilities
     chances = checked_probabilities(weights).to(x.device, x.dtype)
     if len(chances) != n_units:
-        raise ValueError(f"probabilities must have {n_units} entries, like x, got {len(chances)}.")
+        raise RefusalError(
+            f"probabilities must have {n_units} entries, like x, got {len(chances)}."
+        )
     k = number_of_draws(p, None if k is None else check_integer("k", k, 1), n_units)
     # At p = 0 the layers mask nothing, as if every probability were 0.
     return x, torch.where((chances > 0) & (p > 0), chances.reciprocal(), 0), k
@@ -72,7 +75,9 @@ def dropout_regularizer(
     """
     x, inverse, k = _prepare(x, probabilities, p, k)
     if weight.numel() != len(inverse):
-        raise ValueError(f"weight must have {len(inverse)} entries, like x, got {weight.numel()}.")
+        raise RefusalError(
+            f"weight must have {len(inverse)} entries, like x, got {weight.numel()}."
+        )
     weight = weight.flatten().to(x.dtype)
     logits = _row_dots(x, weight)
     # wᵀCw, with the covariance C of equation 5.

@@ -4,6 +4,7 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
+from lightning_sdr._errors import RefusalError
 from lightning_sdr.experiments.stored import Format
 
 HISTORY_FILE = "history.json"
@@ -44,7 +45,7 @@ class Band(Struct, frozen=True, omit_defaults=True):
     def __post_init__(self) -> None:
         parts = [self.x, self.mean, *([self.low, self.high] if self.low or self.high else [])]
         if len({len(part or []) for part in parts}) > 1:
-            raise ValueError("`x`, `mean`, `low` and `high` must be equally long")
+            raise RefusalError("`x`, `mean`, `low` and `high` must be equally long")
 
 
 class Histogram(Struct, frozen=True, omit_defaults=True):

@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct, structs
 
+from lightning_sdr._errors import RefusalError
 from lightning_sdr.experiments.history import Band, Count, Histogram, History, Number, Spread
 from lightning_sdr.experiments.metrics import Mode
 from lightning_sdr.experiments.run_spec import RunSpec, Unit
@@ -163,7 +164,7 @@ class Measure(_Stored, frozen=True):
 
     def __post_init__(self) -> None:
         if self.level is None and self.condition in ("bits", "weight_noise"):
-            raise ValueError(f"`level` must be a number where `condition` is {self.condition}")
+            raise RefusalError(f"`level` must be a number where `condition` is {self.condition}")
 
 
 class Trial(_Stored, frozen=True):
@@ -244,18 +245,20 @@ class Results(_Stored, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         names = [arm.name for arm in self.distinct_arms]
         if self.baseline not in names:
-            raise ValueError(f"`baseline` must be one of `arms`, {names}, got {self.baseline!r}")
+            raise RefusalError(f"`baseline` must be one of `arms`, {names}, got {self.baseline!r}")
         rows: dict[str, Scores | ShorterRuns] = {}
         for index, measure in enumerate(self.measures):
             if sorted(measure.arms) != sorted(names):
-                raise ValueError(f"`measures[{index}].arms` must have an entry for each of {names}")
+                raise RefusalError(
+                    f"`measures[{index}].arms` must have an entry for each of {names}"
+                )
             rows |= {f"measures[{index}].arms.{name}": row for name, row in measure.arms.items()}
         for index, arm in enumerate(self.arms):
             for place, shorter in enumerate(arm.titration.lengths if arm.titration else []):
                 rows[f"arms[{index}].titration.lengths[{place}]"] = shorter
         for where, row in rows.items():
             if len(row.values) != len(self.seeds):
-                raise ValueError(f"`{where}.values` must have a score for each of `seeds`")
+                raise RefusalError(f"`{where}.values` must have a score for each of `seeds`")
 
 
 def _name_the_first_grid(results: Results) -> Results:

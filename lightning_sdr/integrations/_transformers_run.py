@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 from transformers import Trainer
 
+from lightning_sdr._errors import RefusalError
 from lightning_sdr.callbacks.position import Position
-from lightning_sdr.sdr.context import RunLength
+from lightning_sdr.noise.context import RunLength
 
 SAVES_TRAINING_STATE = "_save_optimizer_and_scheduler"
 
@@ -48,7 +49,7 @@ def check_supported(trainer: Any) -> None:
     }
     for what, in_use in refused.items():
         if in_use:
-            raise ValueError(
+            raise RefusalError(
                 f"Weight noise cannot train with {what}; use one device or DDP, and an optimiser "
                 "that steps after backward."
             )

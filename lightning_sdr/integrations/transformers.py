@@ -12,16 +12,17 @@ from transformers import TrainerCallback
 from typing_extensions import override
 
 from lightning_sdr._checks import check_integer
+from lightning_sdr._errors import RefusalError
 from lightning_sdr._seeding import derive_seed
+from lightning_sdr.callbacks.access import NoiseAccess
 from lightning_sdr.callbacks.statistics import SETTLE_BATCHES, Statistics
 from lightning_sdr.integrations import _transformers_run as run
-from lightning_sdr.sdr import rule_calls
-from lightning_sdr.sdr.access import NoiseAccess
-from lightning_sdr.sdr.engine import Engine
-from lightning_sdr.sdr.rules.base import NoiseRule
-from lightning_sdr.sdr.schedule import Schedule
-from lightning_sdr.sdr.selection import Selection
-from lightning_sdr.sdr.weight_noise import unwrapped
+from lightning_sdr.noise import rule_calls
+from lightning_sdr.noise.engine import Engine
+from lightning_sdr.noise.rules.base import NoiseRule
+from lightning_sdr.noise.schedule import Schedule
+from lightning_sdr.noise.selection import Selection
+from lightning_sdr.noise.weight_noise import unwrapped
 
 __all__ = ["WeightNoiseCallback"]
 
@@ -58,7 +59,7 @@ class WeightNoiseCallback(NoiseAccess, TrainerCallback):  # type: ignore[misc]
         self._evaluate_rounded = evaluate_rounded
         self._seed = None if seed is None else check_integer("seed", seed, 0)
         if name is not None and not name.replace("-", "_").isidentifier():
-            raise ValueError(f"name must be a word of letters, digits, - and _, got {name!r}.")
+            raise RefusalError(f"name must be a word of letters, digits, - and _, got {name!r}.")
         self._name = name
         self._engine: Engine | None = None
         self._batch_in_window = 0
@@ -111,7 +112,7 @@ class WeightNoiseCallback(NoiseAccess, TrainerCallback):  # type: ignore[misc]
         run.check_supported(trainer)
         ours = [c for c in trainer.callback_handler.callbacks if isinstance(c, WeightNoiseCallback)]
         if sum(other._name == self._name for other in ours) > 1:
-            raise ValueError(
+            raise RefusalError(
                 "Two WeightNoiseCallbacks would share one saved file; give one a name."
             )
         self._attach(trainer)

@@ -1,6 +1,7 @@
 """Checks on the arguments that every image network takes, and the limits of their sizes."""
 
 from lightning_sdr._checks import check_integer, check_number
+from lightning_sdr._errors import RefusalError
 from lightning_sdr.data.limits import MAX_IMAGE_SIZE
 
 MAX_DEPTH = 2000
@@ -21,7 +22,7 @@ def check_network_arguments(
 def check_weight_count(count: float, settings: str) -> None:
     """Refuse sizes that are each allowed, but too large together. `count` may be an estimate."""
     if count > MAX_WEIGHTS:
-        raise ValueError(
+        raise RefusalError(
             f"The network would have about {count:,.0f} weights, above the limit of "
             f"{MAX_WEIGHTS:,}; lower {settings}."
         )

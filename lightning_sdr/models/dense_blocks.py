@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from typing_extensions import override
 
 from lightning_sdr._checks import check_integer, check_number
+from lightning_sdr._errors import RefusalError
 from lightning_sdr.models.arguments import MAX_DEPTH, MAX_WIDTH, check_weight_count
 
 _BLOCKS = 3
@@ -109,7 +110,7 @@ def _layers_per_block(depth: int, bottleneck: bool) -> int:
     count, extra = divmod(check_integer("depth", depth, 1, MAX_DEPTH) - 4, step)
     if extra or count < 1:
         below = max(count, 1) * step + 4
-        raise ValueError(
+        raise RefusalError(
             f"depth must be {step}n + 4 {'with' if bottleneck else 'without'} bottlenecks, "
             f"such as {below} or {below + step}, got {depth}."
         )

@@ -9,6 +9,7 @@ from torch.nn import functional as F
 from typing_extensions import override
 
 from lightning_sdr._checks import check_choice, check_integer, check_number
+from lightning_sdr._errors import RefusalError
 from lightning_sdr._seeding import derive_seed, seeded_global_generator
 from lightning_sdr.callbacks.internals import datamodule_of
 from lightning_sdr.data.progress import SavedSeed
@@ -83,7 +84,7 @@ class LitLogisticRegression(LightningModule):
         if self.num_features is None:
             found = getattr(datamodule_of(self.trainer), "num_features", None)
             if found is None:
-                raise ValueError("num_features must be given, as no DataModule here has one.")
+                raise RefusalError("num_features must be given, as no DataModule here has one.")
             self._allocate(found)
 
     @override
@@ -111,7 +112,7 @@ class LitLogisticRegression(LightningModule):
 
     def _as_rows(self, features: Tensor) -> Tensor:
         if features.shape[1:] != (self.num_features,):
-            raise ValueError(
+            raise RefusalError(
                 f"The model has {self.num_features} features, but a batch has shape "
                 f"{tuple(features.shape)}; use the data that it was made for."
             )

@@ -4,6 +4,7 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 from torch.optim import SGD
 
+from lightning_sdr._errors import RefusalError
 from lightning_sdr.callbacks.evolutional_dropout import EvolutionalDropoutCallback
 from lightning_sdr.callbacks.internals import callbacks_of
 from lightning_sdr.callbacks.weight_noise import WeightNoiseCallback
@@ -11,23 +12,23 @@ from lightning_sdr.callbacks.weight_noise import WeightNoiseCallback
 
 def check_trainer(trainer: Trainer) -> None:
     if trainer.world_size > 1 or trainer.strategy.root_device.type != "cpu":
-        raise ValueError(
+        raise RefusalError(
             "LitLogisticRegression takes its steps one after another on one CPU core; "
             "use accelerator='cpu' and devices=1."
         )
     if trainer.precision not in ("32-true", "64-true"):
-        raise ValueError(
+        raise RefusalError(
             "LitLogisticRegression computes in float64, so precision must be '32-true' or "
             f"'64-true', got {trainer.precision!r}."
         )
     if trainer.accumulate_grad_batches != 1 or trainer.gradient_clip_val:
-        raise ValueError(
+        raise RefusalError(
             "LitLogisticRegression makes no gradients to accumulate or clip; "
             "leave accumulate_grad_batches and gradient_clip_val unset."
         )
     for callback in callbacks_of(trainer):
         if isinstance(callback, WeightNoiseCallback | EvolutionalDropoutCallback):
-            raise ValueError(
+            raise RefusalError(
                 f"{type(callback).__name__} cannot reach the one-example steps of "
                 "LitLogisticRegression; use its dropout and dropout_kind arguments instead."
             )
@@ -38,7 +39,7 @@ def step_size(trainer: Trainer) -> float:
     optimizer = trainer.optimizers[0]
     group = optimizer.param_groups[0]
     if type(optimizer) is not SGD or group["momentum"] or group["weight_decay"]:
-        raise ValueError(
+        raise RefusalError(
             "LitLogisticRegression takes plain SGD steps, so it cannot use momentum, weight decay "
             "or another optimiser."
         )
@@ -48,7 +49,7 @@ def step_size(trainer: Trainer) -> float:
 def checked_labels(batch: tuple[Tensor, Tensor]) -> Tensor:
     features, labels = batch
     if labels.shape != features.shape[:1] or not ((labels == 0) | (labels == 1)).all():
-        raise ValueError(
+        raise RefusalError(
             f"labels must be one 0 or 1 for each of the {len(features)} rows, got shape "
             f"{tuple(labels.shape)} with values {labels.unique()[:5].tolist()}."
         )

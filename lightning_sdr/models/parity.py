@@ -5,6 +5,7 @@ from torch import Tensor, nn
 from typing_extensions import override
 
 from lightning_sdr._checks import check_integer, check_number
+from lightning_sdr._errors import RefusalError
 from lightning_sdr.models.arguments import MAX_WIDTH
 from lightning_sdr.models.classifier import ImageClassifier
 
@@ -63,7 +64,7 @@ class LitParityNet(ImageClassifier):
     def forward(self, images: Tensor) -> Tensor:
         """Return the logits of even and odd parity."""
         if images.shape[-1] != self.num_bits:
-            raise ValueError(
+            raise RefusalError(
                 f"num_bits is {self.num_bits}, but the data has {images.shape[-1]} bits a pattern."
             )
         return super().forward(images)

@@ -8,10 +8,12 @@ from difflib import get_close_matches
 from pathlib import Path
 from traceback import walk_tb
 
+from lightning_sdr._errors import RefusalError
+
 _DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
 
 
-class ConfigError(ValueError):
+class ConfigError(RefusalError):
     """A mistake in a config or a flag, told in one sentence."""
 
 

@@ -19,9 +19,9 @@ import lightning_sdr
 from lightning_sdr.callbacks.evolutional_dropout import EvolutionalDropoutCallback
 from lightning_sdr.callbacks.stochastic_delta_rule import StochasticDeltaRule
 from lightning_sdr.callbacks.weight_noise import WeightNoiseCallback
+from lightning_sdr.noise.rules.base import NoiseRule
 from lightning_sdr.recipes.errors import ConfigError, causes, raising_package
 from lightning_sdr.recipes.messages import one_sentence
-from lightning_sdr.sdr.rules.base import NoiseRule
 
 METHODS = {
     "sdr": StochasticDeltaRule,

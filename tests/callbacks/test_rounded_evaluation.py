@@ -7,7 +7,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning_sdr import AnalogNoise, Rounding, WeightNoiseCallback, round_as_trained
 from tests.callbacks.sdr_support import Manual, Probe, fit, loader, on, standstill
 from tests.helpers import assert_same, averaging_callback, needs, quiet_trainer, snapshot
-from tests.sdr.support import by_torchao
+from tests.noise.support import by_torchao
 
 
 class Watched(Probe):

@@ -114,7 +114,7 @@ def test_an_edit_of_ours_counts_only_for_the_runs_that_use_it(monkeypatch):
     read = fingerprints._our_module
 
     def with_another_engine(name):
-        return ("edited", read(name)[1]) if name == "lightning_sdr.sdr.engine" else read(name)
+        return ("edited", read(name)[1]) if name == "lightning_sdr.noise.engine" else read(name)
 
     monkeypatch.setattr(fingerprints, "_our_module", with_another_engine)
     assert fingerprint(LitMLP) == before[0]

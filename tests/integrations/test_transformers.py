@@ -17,8 +17,8 @@ from lightning_sdr import AbsoluteNoise, AnalogNoise, DeltaRule, RelativeNoise, 
 from lightning_sdr.integrations.transformers import WeightNoiseCallback
 from tests.helpers import assert_same, run_two_processes, snapshot
 from tests.integrations.support import ROWS, WEIGHT, Watching, bert, make_trainer
+from tests.noise.support import by_torchao
 from tests.rules import RULES, every_rule
-from tests.sdr.support import by_torchao
 
 
 @every_rule

@@ -7,9 +7,9 @@ from lightning_sdr._names import some_names
 from lightning_sdr.experiments.plan.changes import Change, parse_changes
 from lightning_sdr.experiments.plan.resolver import NO_DROPOUT, Resolver
 from lightning_sdr.experiments.plan.settings import Settings, as_name
+from lightning_sdr.noise.deploy import exactly
 from lightning_sdr.recipes import ConfigError
 from lightning_sdr.recipes.parser import METHODS
-from lightning_sdr.sdr.deploy import exactly
 
 CONTROL, AS_IS, ROUNDING, OWN_NOISE = "none", "as is", "rounding", "own-noise"
 MOST_ARMS = 50

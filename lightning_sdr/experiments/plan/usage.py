@@ -16,9 +16,9 @@ from lightning_sdr.experiments.plan.fingerprint import fingerprint
 from lightning_sdr.experiments.plan.resolver import Resolver, configured_callbacks
 from lightning_sdr.experiments.run_spec import RunSpec
 from lightning_sdr.experiments.stored import Json
+from lightning_sdr.noise.rules.base import NoiseRule
 from lightning_sdr.recipes.parser import METHODS
 from lightning_sdr.recipes.stacking import is_ours
-from lightning_sdr.sdr.rules.base import NoiseRule
 
 _NO_DROPOUT = "# Set the rate of every dropout layer to 0."
 

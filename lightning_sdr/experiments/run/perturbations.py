@@ -8,8 +8,8 @@ from torch import nn
 from lightning_sdr import Rounding, round_weights
 from lightning_sdr._seeding import derive_seed
 from lightning_sdr.experiments.groups import uneven_weights
+from lightning_sdr.noise.deploy import exactly
 from lightning_sdr.recipes import ConfigError
-from lightning_sdr.sdr.deploy import exactly
 
 
 def grid_name(bits: int) -> Literal["torchao", "symmetric"]:

@@ -17,7 +17,7 @@ from lightning_sdr.experiments.run.perturbations import add_noise, round_to_bits
 from lightning_sdr.experiments.run.session import Session
 from lightning_sdr.experiments.run.store import Weights
 from lightning_sdr.experiments.stored import rounded
-from lightning_sdr.sdr.batch_norm import remeasuring
+from lightning_sdr.noise.batch_norm import remeasuring
 
 REFRESH_BATCHES = 100
 _Action = Callable[[LightningModule], None]

@@ -16,7 +16,7 @@ from lightning_sdr.callbacks.internals import callbacks_of, set_callbacks
 from lightning_sdr.experiments.building import build_run
 from lightning_sdr.experiments.run.confinement import Confinement
 from lightning_sdr.experiments.run_spec import RunSpec
-from lightning_sdr.sdr.batch_norm import running_norms
+from lightning_sdr.noise.batch_norm import running_norms
 
 
 class _SilentLogger(DummyLogger):

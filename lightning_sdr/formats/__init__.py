@@ -1,0 +1,1 @@
+"""Rounded weights, as other libraries store them."""

@@ -1,0 +1,163 @@
+"""Training at rounded weights."""
+
+from collections.abc import Callable, Sequence
+from numbers import Integral
+from typing import Literal
+
+from torch import Tensor
+from typing_extensions import override
+
+from lightning_sdr._checks import check_choice, check_integer
+from lightning_sdr._errors import RefusalError
+from lightning_sdr._names import some_names
+from lightning_sdr.noise.context import Clock, WeightContext
+from lightning_sdr.noise.grids import GRIDS, Levels
+from lightning_sdr.noise.rules.base import NoiseRule, write
+from lightning_sdr.noise.weights import Weights
+
+_MOST_TURNS = 64
+_LARGEST_GROUP = 2**20
+
+
+class Rounding(NoiseRule):
+    """Forward and backward run at the rounded weights, and the optimiser moves the exact ones.
+
+    Args:
+        bits: A width from 2 to 8, or several that take turns, one an optimiser step.
+        group_size: How many weights along the input channels share a scale; None is all of them.
+        grid: "signed" leaves less damage, and is llama.cpp's; "torchao" is that library's.
+        deploy_bits: The width that is evaluated and shipped; by default the lowest.
+        scale_gradient: Also follow the gradient through each group's scale, to its largest weight.
+        quantizer: In place of `bits`, any function from a weight to its rounded value.
+        min_dims: Tensors of fewer dimensions stay exact.
+    """
+
+    distorts_statistics = False
+    spares_padding = False
+
+    def __init__(
+        self,
+        bits: int | Sequence[int] | None = None,
+        *,
+        group_size: int | None = None,
+        grid: Literal["torchao", "signed"] = "torchao",
+        deploy_bits: int | None = None,
+        scale_gradient: bool = False,
+        quantizer: Callable[[Tensor], Tensor] | None = None,
+        min_dims: int = 2,
+    ) -> None:
+        if quantizer is None and bits is None:
+            raise RefusalError("bits is needed, from 2 to 8, unless a quantizer is given.")
+        if quantizer is not None:
+            if not callable(quantizer):
+                raise RefusalError(f"quantizer must be a function of a weight, got {quantizer!r}.")
+            if (bits, group_size, deploy_bits, grid) != (
+                None,
+                None,
+                None,
+                "torchao",
+            ) or scale_gradient:
+                raise RefusalError(
+                    "quantizer defines the whole grid, so leave out bits, group_size, grid, "
+                    "deploy_bits and scale_gradient."
+                )
+        several = isinstance(bits, Sequence) and not isinstance(bits, str | Integral)
+        widths = bits if isinstance(bits, Sequence) and several else [] if bits is None else [bits]
+        if several:
+            check_integer("bits' number of widths", len(widths), 1, _MOST_TURNS)
+        self.widths = tuple(check_integer("bits", width, 2, 8) for width in widths)
+        self.bits = self.widths if several else min(self.widths, default=None)
+        if group_size is not None:
+            group_size = check_integer("group_size", group_size, 1, _LARGEST_GROUP)
+        self.group_size = group_size
+        check_choice("grid", grid, GRIDS)
+        self.grid = grid
+        if deploy_bits is not None:
+            check_choice("deploy_bits", deploy_bits, sorted(set(self.widths)))
+        self.deploy_bits = (
+            min(self.widths, default=None) if deploy_bits is None else int(deploy_bits)
+        )
+        self.scale_gradient = bool(scale_gradient)
+        self.quantizer = quantizer
+        self.min_dims = check_integer("min_dims", min_dims, 1, 8)
+        self.reach = "channel" if quantizer is None else "tensor"
+
+    def bits_at(self, clock: Clock) -> int:
+        return self.widths[(clock.step - clock.repeats) % len(self.widths)]
+
+    @override
+    def check(self, contexts: list[WeightContext]) -> None:
+        inputs = {context.name: context.layout.inputs(context.shape) for context in contexts}
+        if uneven := [f"{n!r} ({i})" for n, i in inputs.items() if i % (self.group_size or 1)]:
+            raise RefusalError(
+                f"group_size={self.group_size} does not divide the input channels of "
+                f"{some_names(uneven)}; name those in exclude, choose a group_size that divides "
+                "them, or use group_size=None."
+            )
+
+    def grouped(self, weight: Tensor, context: WeightContext) -> Tensor:
+        return weight.reshape(context.layout.groups(weight.shape, self.group_size))
+
+    def recognise(self, pairs: Sequence[tuple[Tensor, WeightContext]]) -> list[Levels | None]:
+        """Return the levels of each weight that is rounded already, and must not be again."""
+        if self.deploy_bits is None:
+            return [None] * len(pairs)
+        groups = [self.grouped(*pair) for pair in pairs]
+        found = [GRIDS[self.grid].recognise(group, self.deploy_bits) for group in groups]
+        # A group of one weight always looks rounded, so such a tensor follows the others.
+        telling = [f for f, g in zip(found, groups, strict=True) if g.shape[1] > 1 and g.any()]
+        trusted = bool(telling) and all(telling)
+        return [
+            f if trusted or g.shape[1] > 1 else None for f, g in zip(found, groups, strict=True)
+        ]
+
+    def _round(self, weight: Tensor, context: WeightContext, bits: int) -> None:
+        levels = GRIDS[self.grid].levels(self.grouped(weight, context), bits)
+        weight.copy_(levels.values().view(weight.shape))
+
+    @override
+    def perturb(self, weight: Tensor, context: WeightContext) -> Tensor | None:
+        if self.quantizer is not None:
+            return self.quantizer(weight)
+        self._round(weight, context, self.bits_at(context.clock))
+        return None
+
+    @override
+    def perturb_all(self, weights: Weights) -> None:
+        if self.quantizer is not None or type(self).perturb is not Rounding.perturb:
+            super().perturb_all(weights)  # Seeded, for stochastic rounding.
+            return
+        for weight, context in weights:
+            write(weight, self.perturb(weight, context), context)
+
+    @override
+    def deploy(self, weight: Tensor, context: WeightContext) -> Tensor | None:
+        if self.deploy_bits is None:
+            return self.perturb(weight, context)
+        self._round(weight, context, self.deploy_bits)
+        return None
+
+    @override
+    def correct_gradient(self, weight: Tensor, gradient: Tensor, context: WeightContext) -> None:
+        bits = self.bits_at(context.clock)
+        grid, groups = GRIDS[self.grid], self.grouped(weight, context)
+        scaled, _ = grid.scaled(groups, bits)
+        # The rounded weight is s·q, and with q passed straight through, ∂/∂s is q − w/s.
+        error = grid.nearest_(scaled.clone(), bits).sub_(scaled)
+        through_scale = error.mul_(self.grouped(gradient, context)).sum(1, keepdim=True)
+        is_largest = (magnitude := groups.abs()).eq_(magnitude.amax(1, keepdim=True))
+        ties = is_largest.sum(1, keepdim=True).mul_(grid.span(bits))
+        gradient.add_(scaled.sign_().mul_(is_largest).mul_(through_scale / ties).view(weight.shape))
+
+    @override
+    def uses(self, hook: str) -> bool:
+        return self.scale_gradient if hook == "correct_gradient" else super().uses(hook)
+
+    @override
+    def draws_as_deployed(self, clock: Clock) -> bool:
+        return not self.widths or self.bits_at(clock) == self.deploy_bits
+
+    @override
+    def describe(self) -> dict[str, object]:
+        grid = {"bits": self.deploy_bits, "group_size": self.group_size, "min_dims": self.min_dims}
+        return super().describe() | {"grid": grid | {"grid": self.grid}}

@@ -1,0 +1,253 @@
+"""Which parameters get noise, followed through freezing, pruning, tying and moves."""
+
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import chain
+from operator import attrgetter, methodcaller
+
+import torch
+from torch import Tensor, nn
+
+# Its only home in torch 2.5.
+from torch.distributed._composable.fsdp import FSDPModule  # type: ignore[attr-defined]
+from torch.nn.parameter import is_lazy
+from torch.optim.swa_utils import AveragedModel
+
+from lightning_sdr._errors import RefusalError
+from lightning_sdr._names import as_globs, is_a, matching, plain_name, some_names
+from lightning_sdr.noise import shards
+from lightning_sdr.noise.context import Clock, WeightContext
+from lightning_sdr.noise.layout import layout_of
+from lightning_sdr.noise.rules.base import NoiseRule
+
+Globs = str | Sequence[str] | None
+
+
+@dataclass(eq=False)
+class Slot:
+    """One selected parameter.
+
+    Attributes:
+        started: Whether `context.state` has been made or loaded.
+        on_shards: Whether that state is this process's part alone.
+        wanders: It is an RNN's, which cuDNN's `flatten_parameters` moves at every call.
+        ships_changed: It was trained for a rule's deployed values, and freezing does not end that.
+    """
+
+    parameter: nn.Parameter
+    context: WeightContext
+    names: list[str] = field(default_factory=list)
+    padding_row: int | None = None
+    started: bool = False
+    on_shards: bool = False
+    wanders: bool = False
+    ships_changed: bool = False
+
+    @property
+    def name(self) -> str:
+        return self.context.name
+
+
+def _all_parameters(model: nn.Module, clock: Clock) -> list[Slot]:
+    slots: dict[int, Slot] = {}
+    averages: tuple[str, ...] = ()
+    for path, module in model.named_modules(remove_duplicate=False):
+        prefix = f"{path}." if path else ""
+        if isinstance(module, AveragedModel):
+            averages += (prefix,)
+        if prefix.startswith(averages):
+            continue
+        for key, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
+            if not (parameter.is_floating_point() or parameter.is_complex()):
+                continue
+            unpruned = key.removesuffix("_orig")
+            keys = (
+                [unpruned, key]
+                if unpruned != key and hasattr(module, f"{unpruned}_mask")
+                else [key]
+            )
+            names = [plain_name(prefix + key) for key in keys]
+            shape = torch.Size() if is_lazy(parameter) else parameter.shape
+            slot = slots.setdefault(
+                id(parameter), Slot(parameter, WeightContext(names[0], shape, clock))
+            )
+            slot.names += names
+            slot.wanders |= isinstance(module, nn.RNNBase)
+            slot.context.layout = layout_of(module, path, shape)
+            if unpruned == "weight" and isinstance(module, nn.Embedding | nn.EmbeddingBag):
+                slot.padding_row = module.padding_idx
+    return list(slots.values())
+
+
+def input_widths(model: nn.Module) -> dict[str, int]:
+    """Count the input channels of each matrix and kernel, which a group size must divide."""
+    slots = [s for s in _all_parameters(model, Clock(0)) if s.parameter.is_floating_point()]
+    contexts = [slot.context for slot in slots if len(slot.context.shape) > 1]
+    return {context.name: context.layout.inputs(context.shape) for context in contexts}
+
+
+class Selection:
+    """The checked `include`, `exclude` and `frozen`, for one rule."""
+
+    def __init__(self, rule: NoiseRule, include: Globs, exclude: Globs, frozen: bool) -> None:
+        if not isinstance(rule, NoiseRule):
+            raise RefusalError(
+                f"rule must be a NoiseRule, such as RelativeNoise(0.1), got {rule!r}."
+            )
+        self.rule = rule
+        self.include = as_globs("include", include)
+        self.exclude = as_globs("exclude", exclude)
+        self.frozen = bool(frozen)
+
+    def is_active(self, slot: Slot) -> bool:
+        """Whether the parameter is perturbed as things stand."""
+        parameter = slot.parameter
+        dense = not is_lazy(parameter) and parameter.layout == torch.strided
+        wanted = parameter.requires_grad or self.frozen or slot.ships_changed
+        if self.rule.uses("deploy") and is_a(parameter, "IntxUnpackedToInt8Tensor"):
+            return False  # torchao has already rounded it.
+        return wanted and dense and parameter.numel() > 0 and parameter.dim() >= self.rule.min_dims
+
+    def _matches(self, model: nn.Module, clock: Clock, *, required: bool) -> list[Slot]:
+        slots = _all_parameters(model, clock)
+        names = [name for slot in slots for name in slot.names]
+
+        def named_by(argument: str, globs: list[str]) -> set[str]:
+            return matching(argument, globs, names, "parameter", required=required)
+
+        included = set(names) if self.include is None else named_by("include", self.include)
+        excluded = named_by("exclude", self.exclude or [])
+        return [
+            slot
+            for slot in slots
+            if included.intersection(slot.names)
+            and excluded.isdisjoint(slot.names)
+            and (is_lazy(slot.parameter) or slot.parameter.dim() >= self.rule.min_dims)
+        ]
+
+    def apply(self, model: nn.Module, clock: Clock, previous: list[Slot] | None) -> list[Slot]:
+        """Return the matching parameters in registration order, each with the state it had."""
+        # Only the first selection must match: a run may later remove what a glob named.
+        matches = self._matches(model, clock, required=previous is None)
+        slots = [slot for slot in matches if slot.parameter.is_floating_point()]
+        if previous is None:
+            if not slots:
+                dims = f" of {self.rule.min_dims} or more dimensions" if self.rule.min_dims else ""
+                raise RefusalError(
+                    f"include={self.include} and exclude={self.exclude} leave none of the model's "
+                    f"real floating-point parameters{dims} for weight noise; select at least one."
+                )
+            for slot in slots[: len(slots) // 2]:
+                slot.context.early = True
+            return slots
+        by_identity = {id(slot.parameter): slot for slot in previous}
+        by_name = {slot.name: slot for slot in previous}
+        for slot in slots:
+            if old := by_identity.get(id(slot.parameter), by_name.get(slot.name)):
+                slot.context.early, slot.ships_changed = old.context.early, old.ships_changed
+                if old.context.shape == slot.context.shape or not old.context.shape:
+                    slot.context.state = old.context.state
+                    slot.started, slot.on_shards = old.started, old.on_shards
+        return slots
+
+    def warn_of_gaps(self, model: nn.Module) -> None:
+        """Say what was selected but will not be trained as the user expects."""
+        for message in self._gaps(model, self._matches(model, Clock(0), required=False)):
+            warnings.warn(message, stacklevel=3)
+
+    def _gaps(self, model: nn.Module, slots: list[Slot]) -> Iterator[str]:
+        wanted = [slot for slot in slots if slot.parameter.requires_grad or self.frozen]
+        odd = {
+            "complex": [repr(s.name) for s in wanted if s.parameter.is_complex()],
+            "sparse": [repr(s.name) for s in wanted if s.parameter.layout != torch.strided],
+        }
+        for kind, names in odd.items():
+            if names:
+                yield (
+                    f"Weight noise leaves {some_names(names)} alone, as it does all {kind} "
+                    "parameters; name them in exclude to silence this."
+                )
+        for glob in self.include or ["*"]:
+            hits = [
+                any(matching("include", [glob], slot.names, "", required=False) for slot in some)
+                for some in (slots, wanted)
+            ]
+            if hits == [True, False]:
+                subject = f"include glob {glob!r} matches" if self.include else "The selection has"
+                yield (
+                    f"{subject} only frozen parameters, which get no noise until they are "
+                    "unfrozen; pass frozen=True to perturb them as they are."
+                )
+        selected = {id(slot.parameter) for slot in wanted}
+        owners = {
+            repr(plain_name(path)): module
+            for path, module in model.named_modules()
+            if not selected.isdisjoint(map(id, module.parameters(recurse=False)))
+        }
+        derived = [name for name, module in owners.items() if _derives_its_weight(module)]
+        if derived and self.rule.uses("deploy"):
+            yield (
+                f"The weights of {some_names(derived)} are computed from other parameters, so "
+                "they will not lie on the grid; remove the parametrisation, or exclude them."
+            )
+        if observed := [
+            name
+            for name, module in owners.items()
+            if any(map(_observes_weights, module.named_children()))
+        ]:
+            yield (
+                f"The quantisation observers of {some_names(observed)} will record the perturbed "
+                "weights, so their scales will be off; exclude those layers, or train for "
+                "quantisation with the rule Rounding instead."
+            )
+
+
+def _derives_its_weight(module: nn.Module) -> bool:
+    hooks = module._forward_pre_hooks.values()
+    normed = any(is_a(hook, "WeightNorm") or is_a(hook, "SpectralNorm") for hook in hooks)
+    return normed or is_a(module, "ParametrizationList")
+
+
+def _observes_weights(child: tuple[str, nn.Module]) -> bool:
+    name, module = child
+    return "weight" in name and (is_a(module, "FakeQuantizeBase") or is_a(module, "ObserverBase"))
+
+
+_tables = attrgetter("_parameters", "_modules")
+_values = methodcaller("values")
+
+
+class Fingerprint:
+    """Notices when a selection is out of date. It runs every step, so its loops are C's."""
+
+    def __init__(self, model: nn.Module, slots: Sequence[Slot]) -> None:
+        self._modules = list(model.modules())
+        self._sharded = [module for module in self._modules if isinstance(module, FSDPModule)]
+        parameters = [slot.parameter for slot in slots]
+        self._lazy = list(filter(is_lazy, parameters))
+        self._parameters = [p for p in parameters if not is_lazy(p) and p.layout == torch.strided]
+        moving = {id(slot.parameter) for slot in slots if slot.wanders}
+        self._wandering = [p for p in self._parameters if id(p) in moving]
+        self._settled = [p for p in self._parameters if id(p) not in moving]
+        self._taken = self._take()
+
+    def _take(self) -> list[object]:
+        tables = list(filter(None, chain.from_iterable(map(_tables, self._modules))))
+        weights = map(shards.local, self._settled) if self._sharded else self._settled
+        return [
+            *chain.from_iterable(tables),
+            *map(id, chain.from_iterable(map(_values, tables))),
+            *map(attrgetter("requires_grad"), self._parameters),
+            *map(Tensor.untyped_storage, weights),
+            *map(attrgetter("device", "dtype", "shape"), self._wandering),
+            *map(is_lazy, self._lazy),
+        ]
+
+    def reshard(self) -> None:
+        """Drop FSDP2's gathered copies, which would hide a change to the shards."""
+        for module in self._sharded:
+            module.reshard()
+
+    def matches(self) -> bool:
+        return self._take() == self._taken
