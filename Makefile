@@ -4,8 +4,10 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 LOWEST ?= .venv-lowest
 PYTEST := $(BIN)/pytest -q -n 2 --dist worksteal
+QUICK := not (slow or interpreted or compiled_for_gpus)
+OLD_TRITON := $(VENV)/triton-3.6
 
-.PHONY: demo docs test test-slow test-gpu test-lowest lint bench
+.PHONY: demo docs test test-slow test-kernels test-kernels-lowest test-gpu test-lowest lint bench
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/demo.py
@@ -14,16 +16,23 @@ docs: $(INSTALLED)-dev
 	$(BIN)/mkdocs build --strict
 
 test: lint
-	$(PYTEST) -m "not slow"
+	$(PYTEST) -m "$(QUICK)"
 
 test-slow: $(INSTALLED)-dev
 	$(PYTEST) -m slow
+
+test-kernels: $(INSTALLED)-dev
+	TRITON_INTERPRET=1 $(PYTEST) -m interpreted
+	$(PYTEST) -m compiled_for_gpus
+
+test-kernels-lowest: $(OLD_TRITON)
+	PYTHONPATH=$(abspath $(OLD_TRITON)) $(MAKE) test-kernels
 
 test-gpu: $(INSTALLED)-dev
 	$(BIN)/python -m tests.gpu_report
 
 test-lowest: $(LOWEST)/.installed
-	$(LOWEST)/bin/pytest -q -n 2 --dist worksteal -m "not slow"
+	$(LOWEST)/bin/pytest -q -n 2 --dist worksteal -m "$(QUICK)"
 
 lint: $(INSTALLED)-dev
 	$(BIN)/ruff check .
@@ -46,6 +55,9 @@ $(INSTALLED): pyproject.toml | $(BIN)/python
 $(INSTALLED)-dev: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install --editable ".[dev]"
 	touch $@ $(INSTALLED)
+
+$(OLD_TRITON): | $(BIN)/python
+	$(BIN)/pip install --no-deps --target $@ "triton==3.6.*"
 
 $(LOWEST)/.installed: pyproject.toml tests/lowest_versions.py
 	$(PYTHON) -m venv $(LOWEST)

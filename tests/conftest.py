@@ -1,5 +1,6 @@
 import os
 import random
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -11,10 +12,13 @@ torch.set_num_threads(1)
 os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
 
 
+INTERPRETING = os.getenv("TRITON_INTERPRET") == "1"
 DEVICE_MARKS = {
     "cuda": (torch.cuda.is_available, "needs a CUDA device"),
     "two_gpus": (lambda: torch.cuda.device_count() > 1, "needs two CUDA devices"),
     "mps": (torch.backends.mps.is_available, "needs an MPS device"),
+    "interpreted": (lambda: INTERPRETING and find_spec("triton"), "run by `make test-kernels`"),
+    "compiled_for_gpus": (lambda: not INTERPRETING and find_spec("triton"), "needs Triton"),
 }
 
 
