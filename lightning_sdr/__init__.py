@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from lightning_sdr.dropout import dropout_regularizer as dropout_regularizer
     from lightning_sdr.dropout import dropout_second_moment as dropout_second_moment
     from lightning_sdr.dropout import inject_evolutional_dropout as inject_evolutional_dropout
+    from lightning_sdr.formats.pretrained import save_pretrained as save_pretrained
     from lightning_sdr.formats.torchao import to_torchao as to_torchao
     from lightning_sdr.noise import WeightNoise as WeightNoise
     from lightning_sdr.noise.batch_norm import refresh_batch_norm as refresh_batch_norm

@@ -1,10 +1,12 @@
 """What a callback does with the weights that it trained, whichever trainer ran it."""
 
+import os
 from abc import ABC, abstractmethod
 from typing import NamedTuple
 
 from torch import nn
 
+from lightning_sdr.formats.pretrained import save_pretrained
 from lightning_sdr.formats.torchao import to_torchao
 from lightning_sdr.noise.deploy import exactly, round_weights
 from lightning_sdr.noise.rules.base import NoiseRule
@@ -32,3 +34,8 @@ class Shipping(ABC):
         """Quantise those weights in place with torchao, and return the model."""
         model, rule, names, _ = self._trained()
         return to_torchao(model, rule, include=exactly(names))
+
+    def save_pretrained(self, folder: str | os.PathLike[str], *, packed: bool = True) -> None:
+        """Write the Hugging Face model with those weights rounded, and leave it as it was."""
+        model, rule, names, _ = self._trained()
+        save_pretrained(model, rule, folder, packed=packed, include=exactly(names))

@@ -1,0 +1,129 @@
+"""A Hugging Face model's folder, with rounded weights."""
+
+import copy
+import json
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, distributed, nn
+
+from lightning_sdr._errors import RefusalError
+from lightning_sdr._names import is_a, plain_name, some_names
+from lightning_sdr._output import staging
+from lightning_sdr.formats import packing
+from lightning_sdr.noise import shards
+from lightning_sdr.noise.deploy import IntegerWeight, integer_weights
+from lightning_sdr.noise.rules.base import NoiseRule
+from lightning_sdr.noise.selection import Globs
+
+
+def save_pretrained(
+    model: nn.Module,
+    rule: NoiseRule,
+    folder: str | os.PathLike[str],
+    *,
+    packed: bool = True,
+    include: Globs = None,
+    exclude: Globs = None,
+) -> None:
+    """Write a Hugging Face model with its weights rounded, for `from_pretrained` to load.
+
+    The model is left as it was. With several processes, the first one writes and the others do not
+    wait for it; all must call this if the model is sharded.
+
+    Args:
+        model: A Hugging Face model, or a module in which exactly one has selected weights.
+        rule: The `Rounding` that it was trained with.
+        folder: A new or empty one. Add the tokenizer afterwards.
+        packed: Store integers in the format of `compressed-tensors`, which covers linear layers,
+            embeddings and most stacked experts. Other rounded weights are stored as floats, and so
+            is the smaller part of a model that mixes those layers with GPT-2's `Conv1D`.
+            False stores everything in float32, for other converters.
+        include: Globs of the parameters to round, frozen ones too; by default all matrices.
+        exclude: Globs of those to leave exact.
+    """
+    if packed:
+        packing.check_installed()
+    weights = integer_weights(model, rule, include=include, exclude=exclude)
+    owner = _owner(model, weights)
+    state, rounded = _rounded_state(owner, weights)
+    if distributed.is_available() and distributed.is_initialized() and distributed.get_rank() > 0:
+        return
+    with staging(Path(folder)) as staged:
+        if packed:
+            state, quantization = packing.pack(owner, state, rounded)
+            _write(owner, state, staged, quantization)
+        else:
+            wide = {id(t): t.float() if t.is_floating_point() else t for t in state.values()}
+            _write(owner, {name: wide[id(t)] for name, t in state.items()}, staged, None)
+
+
+def _outermost_models(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:
+    if is_a(module, "PreTrainedModel"):
+        yield plain_name(path), module
+    else:
+        for name, child in module.named_children():
+            yield from _outermost_models(child, f"{path}.{name}" if path else name)
+
+
+def _owner(model: nn.Module, weights: Sequence[IntegerWeight]) -> Any:
+    """Return the outermost Hugging Face model that has rounded weights."""
+    selected = {id(weight.parameter) for weight in weights}
+    owners = {
+        module: repr(path)
+        for path, module in _outermost_models(model)
+        if not selected.isdisjoint(map(id, module.parameters()))
+    }
+    if not owners:
+        raise RefusalError(
+            f"save_pretrained needs a Hugging Face model with rounded weights, and "
+            f"{type(model).__name__} holds none; use round_weights or to_torchao."
+        )
+    if len(owners) > 1:
+        raise RefusalError(
+            f"A folder holds one Hugging Face model, but {some_names(owners.values())} all have "
+            "rounded weights; call save_pretrained(model, rule, folder) for each."
+        )
+    (owner,) = owners
+    if getattr(owner, "hf_quantizer", None) is not None:
+        raise RefusalError("The model was loaded quantised; save_pretrained needs its floats.")
+    if any(is_a(module, "BaseTunerLayer") for module in owner.modules()):
+        raise RefusalError("The model has peft adapters; call merge_and_unload() first.")
+    return owner
+
+
+@torch.no_grad()
+def _rounded_state(
+    model: nn.Module, weights: Sequence[IntegerWeight]
+) -> tuple[dict[str, Tensor], dict[str, IntegerWeight]]:
+    """Return the whole state on the CPU, where tied names share one object, and its records."""
+    by_id = {id(weight.parameter): weight for weight in weights}
+    live = {plain_name(name): t for name, t in model.state_dict(keep_vars=True).items()}
+    values = {
+        key: (by_id[key].values() if key in by_id else shards.gathered(tensor)).detach().cpu()
+        for key, tensor in {id(tensor): tensor for tensor in live.values()}.items()
+    }
+    state = {name: values[id(tensor)] for name, tensor in live.items()}
+    return state, {name: by_id[id(tensor)] for name, tensor in live.items() if id(tensor) in by_id}
+
+
+def _write(
+    model: Any, state: Mapping[str, Tensor], folder: Path, quantization: dict[str, Any] | None
+) -> None:
+    own_config, model.config = model.config, copy.deepcopy(model.config)  # Saving edits it.
+    try:
+        # Packed tensors keep the model's own names: the loader cannot split or join them.
+        naming = {"save_original_format": False} if quantization else {}
+        model.save_pretrained(folder, state_dict=dict(state), **naming)
+    finally:
+        model.config = own_config
+    file = folder / "config.json"
+    config = json.loads(file.read_text(encoding="utf-8"))
+    if quantization:
+        config["quantization_config"] = quantization
+    else:
+        config |= dict.fromkeys(config.keys() & {"dtype", "torch_dtype"}, "float32")
+    file.write_text(json.dumps(config, indent=2, sort_keys=True) + "\n", encoding="utf-8")
