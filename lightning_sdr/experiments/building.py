@@ -15,8 +15,9 @@ from lightning.pytorch import (
 )
 
 from lightning_sdr import EvolutionalDropoutCallback, WeightNoiseCallback
+from lightning_sdr._errors import RefusalError
 from lightning_sdr.experiments.run_spec import TRAINER_OPTIONS, RunSpec
-from lightning_sdr.recipes import ConfigError, build
+from lightning_sdr.recipes import build
 
 NOISE_CALLBACKS = (WeightNoiseCallback, EvolutionalDropoutCallback)
 _LOADERS = ("train_dataloader", "val_dataloader", "test_dataloader")
@@ -36,7 +37,7 @@ def _as_data_module(made: Any) -> LightningDataModule:
     given = {name: one for name, one in zip(_LOADERS, loaders, strict=False) if one is not None}
     iterable = all(hasattr(loader, "__iter__") for loader in given.values())
     if len(loaders) > len(_LOADERS) or _LOADERS[0] not in given or not iterable:
-        raise ConfigError(
+        raise RefusalError(
             "The data factory must return a lightning.pytorch.LightningDataModule or a (train, "
             f"val, test) tuple of loaders, got {type(made).__module__}.{type(made).__name__}."
         )
@@ -58,7 +59,7 @@ def build_run(run: RunSpec, callbacks: Sequence[Callback] = (), **trainer_option
     seed_everything(run.seed, workers=True, verbose=False)
     model = objects.model()
     if not isinstance(model, LightningModule):
-        raise ConfigError(
+        raise RefusalError(
             "The model factory must return a lightning.pytorch.LightningModule, got "
             f"{type(model).__module__}.{type(model).__name__}."
         )

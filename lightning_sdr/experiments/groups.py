@@ -2,8 +2,8 @@
 
 from torch import nn
 
+from lightning_sdr._errors import RefusalError
 from lightning_sdr.noise.selection import input_widths
-from lightning_sdr.recipes import ConfigError
 
 
 def uneven_weights(model: nn.Module, group_size: int | None) -> list[str]:
@@ -14,7 +14,7 @@ def uneven_weights(model: nn.Module, group_size: int | None) -> list[str]:
     uneven = [name for name, width in shapes.items() if width % group_size]
     if shapes and len(uneven) == len(shapes):
         widths = sorted(set(shapes.values()))
-        raise ConfigError(
+        raise RefusalError(
             f"group_size {group_size} divides none of the model's input widths, {widths}; choose "
             "one that does, or leave it out."
         )

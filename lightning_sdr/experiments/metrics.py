@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any, Literal
 
-from lightning_sdr.recipes.errors import ConfigError
+from lightning_sdr._errors import RefusalError
 
 Mode = Literal["min", "max"]
 
@@ -52,7 +52,7 @@ def scalars(logged: Mapping[str, Any], split: str) -> dict[str, float]:
 def require(metric: str, logged: Collection[str], split: str) -> None:
     if metric not in logged:
         names = ", ".join(map(repr, logged)) or "nothing"
-        raise ConfigError(
+        raise RefusalError(
             f"metric {metric!r} is not logged on {split} data, where the model logs {names}; "
             f"name one of them with --metric, or log it in {split}_step."
         )

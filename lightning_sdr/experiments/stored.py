@@ -9,9 +9,9 @@ from typing import Any, Generic, TypeVar
 
 import msgspec
 
+from lightning_sdr import _output
 from lightning_sdr._checks import check_version
-from lightning_sdr.recipes.checkpoints import replacing
-from lightning_sdr.recipes.errors import ConfigError
+from lightning_sdr._errors import RefusalError
 
 Json = dict[str, Any]
 _Record = TypeVar("_Record")
@@ -39,8 +39,7 @@ def _lines(value: Any, depth: int) -> str:
 
 
 def write_text(path: Path, text: str) -> None:
-    with replacing(path) as stream:
-        stream.write(text.encode())
+    _output.write_text(path, text, replace=True)
 
 
 @dataclass(frozen=True)
@@ -65,14 +64,14 @@ class Format(Generic[_Record]):
         try:
             contents = json.loads(path.read_bytes())
         except (ValueError, RecursionError) as error:
-            raise ConfigError(f"{path} is not a JSON file ({error}); {self.remedy}.") from None
+            raise RefusalError(f"{path} is not a JSON file ({error}); {self.remedy}.") from None
         if not isinstance(contents, dict) or contents.get("format") != self.name:
-            raise ConfigError(f"{path} is not a {self.name} file.")
+            raise RefusalError(f"{path} is not a {self.name} file.")
         version = check_version(str(path), contents.get("version"), self.version)
         try:
             record = msgspec.convert(contents, self.record)
         except msgspec.ValidationError as error:
-            raise ConfigError(f"{path} is damaged: {error}; {self.remedy}.") from None
+            raise RefusalError(f"{path} is damaged: {error}; {self.remedy}.") from None
         for older in range(version, self.version):
             if older in self.migrations:
                 record = self.migrations[older](record)

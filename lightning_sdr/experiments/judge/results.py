@@ -6,6 +6,7 @@ from importlib.metadata import version
 
 from msgspec import structs
 
+from lightning_sdr._errors import RefusalError
 from lightning_sdr.experiments.judge.advice import advise
 from lightning_sdr.experiments.judge.curves import steps_to_reach, with_histories
 from lightning_sdr.experiments.judge.measures import judge_measures, shared_splits
@@ -24,7 +25,6 @@ from lightning_sdr.experiments.records import (
 )
 from lightning_sdr.experiments.run.probes import VALIDATION, score_of
 from lightning_sdr.experiments.stored import rounded
-from lightning_sdr.recipes import ConfigError
 
 _CURVE_POINTS = 25
 _LIBRARIES = ("lightning-sdr", "torch", "lightning", "torchmetrics", "scipy")
@@ -83,7 +83,7 @@ def _notes(study: Study) -> list[str]:
 def judge_study(study: Study) -> Results:
     plan, question = study.plan, study.plan.question
     if not (splits := shared_splits(study)):
-        raise ConfigError("Some arms have only test data and some only validation data.")
+        raise RefusalError("Some arms have only test data and some only validation data.")
     outcomes = {outcome.name: outcome for outcome in study.outcomes}
     target = _validated(outcomes[plan.baseline].runs, plan).mean if "validation" in splits else None
     results = Results(

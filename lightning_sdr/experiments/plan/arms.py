@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
+from lightning_sdr._errors import RefusalError
 from lightning_sdr._names import some_names
 from lightning_sdr.experiments.plan.changes import Change, parse_changes
 from lightning_sdr.experiments.plan.resolver import NO_DROPOUT, Resolver
 from lightning_sdr.experiments.plan.settings import Settings, as_name
 from lightning_sdr.noise.deploy import exactly
-from lightning_sdr.recipes import ConfigError
 from lightning_sdr.recipes.parser import METHODS
 
 CONTROL, AS_IS, ROUNDING, OWN_NOISE = "none", "as is", "rounding", "own-noise"
@@ -25,8 +25,8 @@ _LOW_RATE = 0.3
 _FOR_LOW_RATES = {"evolutional_dropout.sampler": "bernoulli"}
 
 
-def noisy_control(method: str) -> ConfigError:
-    return ConfigError(
+def noisy_control(method: str) -> RefusalError:
+    return RefusalError(
         f"The config switches {method} on, so the control would have it too; leave it "
         "out of --config and name its overlay in --arms."
     )
@@ -127,9 +127,9 @@ def choose_arms(
             names = [as_name("An arm's name", name) for name in names]
             written = _named_arms(names, settings, resolver, notes)
     if not isinstance(written, Mapping):
-        raise ConfigError(f"arms must be a list of names or a mapping, got {written!r}.")
+        raise RefusalError(f"arms must be a list of names or a mapping, got {written!r}.")
     if len(written) > MOST_ARMS:
-        raise ConfigError(f"arms takes at most {MOST_ARMS} arms, got {len(written):,}.")
+        raise RefusalError(f"arms takes at most {MOST_ARMS} arms, got {len(written):,}.")
     arms = {
         as_name("An arm's name", name): parse_changes(f"Arm {name!r}", arm)
         for name, arm in written.items()

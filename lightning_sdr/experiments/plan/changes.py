@@ -7,8 +7,8 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from lightning_sdr._errors import RefusalError
 from lightning_sdr._names import is_a
-from lightning_sdr.recipes import ConfigError
 
 # A dotted key and its value. The key "config" stacks an overlay or a file.
 Change = tuple[str, Any]
@@ -41,7 +41,7 @@ def parse_changes(owner: str, written: object) -> list[Change]:
         elif is_a(item, "Callback") and owner.startswith("Arm"):
             changes.append((CALLBACK, item))
         elif not isinstance(item, str):
-            raise ConfigError(
+            raise RefusalError(
                 f"{owner} takes config names, paths and mappings of overrides, and an arm "
                 f"callback objects too, got {item!r}."
             )
@@ -51,7 +51,7 @@ def parse_changes(owner: str, written: object) -> list[Change]:
         elif item.startswith("--"):
             following = next(items, "--")
             if str(following).startswith("--"):
-                raise ConfigError(f"{owner}: {item} needs a value.")
+                raise RefusalError(f"{owner}: {item} needs a value.")
             changes.append((item.removeprefix("--"), following))
         else:
             changes.append(("config", item))
@@ -66,7 +66,7 @@ def as_arguments(changes: Sequence[Change]) -> list[str]:
             plain = _as_in_a_config(value)
             text = plain if isinstance(plain, str) else json.dumps(plain)
         except TypeError:
-            raise ConfigError(
+            raise RefusalError(
                 f"{key} must be a class or plain data, since each run builds its own objects, "
                 f"got an instance of {type(value).__name__}; give factories as model= and data=."
             ) from None
@@ -76,7 +76,7 @@ def as_arguments(changes: Sequence[Change]) -> list[str]:
 
 def check_grid_size(owner: str, size: int) -> None:
     if size > MOST_SETTINGS:
-        raise ConfigError(
+        raise RefusalError(
             f"{owner} has {size:,} settings, and at most {MOST_SETTINGS:,} are tried."
         )
 
@@ -92,7 +92,7 @@ def grid_points(owner: str, grid: object) -> list[dict[str, Any]]:
     if isinstance(grid, list) and grid and all(isinstance(point, dict) for point in grid):
         check_grid_size(owner, len(grid))
         return grid
-    raise ConfigError(
+    raise RefusalError(
         f"{owner} must map each key to a list of values, or be a list of mappings, got {grid!r}."
     )
 

@@ -10,11 +10,11 @@ from lightning.pytorch import LightningDataModule, Trainer
 from torch import nn
 from torch.utils.data import DataLoader
 
+from lightning_sdr._errors import RefusalError
 from lightning_sdr._names import is_a
 from lightning_sdr.experiments.plan.changes import CALLBACK, Change
 from lightning_sdr.experiments.plan.options import Options
 from lightning_sdr.experiments.run_spec import TRAINER_OPTIONS, Objects
-from lightning_sdr.recipes import ConfigError
 from lightning_sdr.recipes.errors import suggestion
 
 # Stands in a config for the factory's model, so that overlays and overrides work as they always do.
@@ -24,7 +24,7 @@ PLACEHOLDER: Change = ("model", "lightning.pytorch.LightningModule")
 def _checked(name: str, factory: Any) -> Callable[..., Any]:
     made = isinstance(factory, nn.Module | LightningDataModule | DataLoader)
     if made or not callable(factory):
-        raise ConfigError(
+        raise RefusalError(
             f"{name} must be a function that makes a fresh one for each run, such as "
             f"`lambda: {type(factory).__name__}(...)`, got an instance of {type(factory).__name__}."
         )
@@ -42,7 +42,7 @@ def _callbacks(given: Any) -> tuple[Any, ...]:
     callbacks = tuple(given) if isinstance(given, list | tuple) else (given,) if given else ()
     for callback in callbacks:
         if not is_a(callback, "Callback"):
-            raise ConfigError(f"trainer's callbacks must be Callback objects, got {callback!r}.")
+            raise RefusalError(f"trainer's callbacks must be Callback objects, got {callback!r}.")
     # Lightning refuses these once they are switched off.
     return tuple(c for c in callbacks if not (is_a(c, "ProgressBar") or is_a(c, "ModelSummary")))
 
@@ -50,12 +50,12 @@ def _callbacks(given: Any) -> tuple[Any, ...]:
 def read_factories(options: Options) -> tuple[list[Change], Objects]:
     """Split `model`, `data` and `trainer` into what a config can hold and what it cannot."""
     if options.config is not None and (options.model is not None or options.data is not None):
-        raise ConfigError("Give a config, or factories as model and data, but not both.")
+        raise RefusalError("Give a config, or factories as model and data, but not both.")
     if options.model is None and options.data is not None:
-        raise ConfigError("data needs a model beside it: a function that makes your module.")
+        raise RefusalError("data needs a model beside it: a function that makes your module.")
     trainer = {} if options.trainer is None else options.trainer
     if not isinstance(trainer, Mapping):
-        raise ConfigError(
+        raise RefusalError(
             "trainer must be a mapping of the Trainer's arguments, such as {'max_epochs': 3}, "
             f"got an instance of {type(trainer).__name__}."
         )
@@ -64,7 +64,7 @@ def read_factories(options: Options) -> tuple[list[Change], Objects]:
     for key, value in trainer.items():
         if key not in known:
             hint = suggestion(str(key), known, "see Lightning's reference.")
-            raise ConfigError(f"trainer has no argument {key!r}; {hint}")
+            raise RefusalError(f"trainer has no argument {key!r}; {hint}")
         if key == "callbacks" or (key in TRAINER_OPTIONS and key != "devices"):
             continue
         if _is_plain(value):
@@ -82,12 +82,12 @@ def read_factories(options: Options) -> tuple[list[Change], Objects]:
 def _with_arguments(name: str, factory: Any, arguments: dict[str, Any]) -> Any:
     if factory is None:
         if arguments:
-            raise ConfigError(f"{name}.{min(arguments)} is set, but there is no {name} factory.")
+            raise RefusalError(f"{name}.{min(arguments)} is set, but there is no {name} factory.")
         return None
     try:
         inspect.signature(factory).bind(**arguments)
     except TypeError as error:
-        raise ConfigError(
+        raise RefusalError(
             f"The {name} factory is called with the arguments {arguments}, but {error}; a key "
             f"such as {name}.lr needs a factory such as `lambda lr=0.1: ...`."
         ) from None
@@ -107,7 +107,7 @@ def take_objects(changes: list[Change], shared: Objects) -> tuple[list[Change], 
     for key, value in changes:
         owner, _, argument = key.partition(".")
         if owner in ("optimizer", "lr_scheduler"):
-            raise ConfigError(f"{key} needs a config; a factory's model makes its own optimiser.")
+            raise RefusalError(f"{key} needs a config; a factory's model makes its own optimiser.")
         if owner not in factories:
             rest.append((key, value))
         elif argument:

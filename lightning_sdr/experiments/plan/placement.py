@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 from lightning_sdr._checks import check_integer
+from lightning_sdr._errors import RefusalError
 from lightning_sdr.experiments.plan.options import Options
 from lightning_sdr.experiments.records import Placement
 from lightning_sdr.experiments.stored import Json
-from lightning_sdr.recipes import ConfigError
 
 MOST_JOBS = 256
 MOST_THREADS = 1024
@@ -30,21 +30,21 @@ def _asked_for(devices: Any) -> list[int] | None:
             return list(dict.fromkeys(map(int, indices)))
     elif str(devices).isdecimal():
         return list(range(check_integer("trainer.devices", int(devices), 1, MOST_JOBS)))
-    raise ConfigError(f"trainer.devices must be auto, a count or GPU indices, got {devices!r}.")
+    raise RefusalError(f"trainer.devices must be auto, a count or GPU indices, got {devices!r}.")
 
 
 def _slurm(given: object, accelerator: object, threads: int) -> Json:
     if given is not True and not isinstance(given, Mapping):
-        raise ConfigError(f"slurm must be true, or a mapping of its parameters, got {given!r}.")
+        raise RefusalError(f"slurm must be true, or a mapping of its parameters, got {given!r}.")
     if find_spec("submitit") is None:
-        raise ConfigError("slurm needs submitit; pip install submitit.")
+        raise RefusalError("slurm needs submitit; pip install submitit.")
     for command in ("sbatch", "squeue", "srun"):
         if shutil.which(command) is None:
-            raise ConfigError(f"slurm needs the {command} command; run this on a login node.")
+            raise RefusalError(f"slurm needs the {command} command; run this on a login node.")
     own = dict(given) if isinstance(given, Mapping) else {}
     for key in ("nodes", "ntasks_per_node", "gpus_per_node", "gpus_per_task"):
         if own.get(key, 1) not in (0, 1):
-            raise ConfigError(
+            raise RefusalError(
                 f"Each run has one task and one GPU, but slurm's {key} is {own[key]}."
             )
     # The time is in minutes. A job that runs out of it is queued again, and continues.
@@ -58,7 +58,7 @@ def _slurm(given: object, accelerator: object, threads: int) -> Json:
 def place(options: Options, trainer: Json, notes: list[str]) -> Placement:
     """`trainer` is the shared config's section. What may surprise goes to `notes`."""
     if trainer.get("num_nodes", 1) != 1:
-        raise ConfigError(
+        raise RefusalError(
             f"compare trains each run on one device, but trainer.num_nodes is "
             f"{trainer['num_nodes']}; set it to 1, and use --slurm to spread runs over a cluster."
         )
@@ -76,9 +76,9 @@ def place(options: Options, trainer: Json, notes: list[str]) -> Placement:
     elif present and accelerator in (*_GPU, "auto"):
         gpus = asked or present
         if not set(gpus) <= set(present):
-            raise ConfigError(f"trainer.devices is {devices!r}, but the GPUs here are {present}.")
+            raise RefusalError(f"trainer.devices is {devices!r}, but the GPUs here are {present}.")
     elif asked not in (None, [0]):
-        raise ConfigError(
+        raise RefusalError(
             f"compare trains each run on one device, but trainer.devices is {devices!r} and "
             "these are no GPUs; use --jobs to train several runs at once."
         )

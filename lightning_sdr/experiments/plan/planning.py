@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from lightning_sdr._checks import check_choice
+from lightning_sdr._errors import RefusalError
 from lightning_sdr.experiments.plan.arms import CONTROL, choose_arms, noisy_control
 from lightning_sdr.experiments.plan.changes import Change, check_grid_size, grid_points
 from lightning_sdr.experiments.plan.placement import place
@@ -15,7 +16,6 @@ from lightning_sdr.experiments.plan.settings import Settings, as_name, gather
 from lightning_sdr.experiments.plan.usage import differences, shown, usage
 from lightning_sdr.experiments.records import Arm, Candidate, Plan
 from lightning_sdr.experiments.stored import Json
-from lightning_sdr.recipes import ConfigError
 
 MOST_RUNS = 20_000
 
@@ -33,11 +33,11 @@ def _check_sizes(points: dict[str, list[Json]], settings: Settings) -> None:
     sizes = {name: len(tried) for name, tried in points.items()}
     if len(set(sizes.values())) > 1:
         listed = ", ".join(f"{name} {size}" for name, size in sizes.items())
-        raise ConfigError(f"Every arm must be tuned over equally many settings, got {listed}.")
+        raise RefusalError(f"Every arm must be tuned over equally many settings, got {listed}.")
     final = len(settings.seeds) * (1 + len(settings.titrate))
     runs = sum(final + (size - 1) * settings.options.tuning_seeds for size in sizes.values())
     if runs > MOST_RUNS:
-        raise ConfigError(
+        raise RefusalError(
             f"The arms, seeds, grid and titrate come to {runs:,} runs, and at most {MOST_RUNS:,} "
             "are made."
         )
@@ -48,7 +48,7 @@ def _candidate(changes: list[Change], point: Json, shared: Json, resolver: Resol
     run, stack = resolver.run(changes, list(shared.items()))
     for key in ("devices", "num_nodes"):
         if run.config["trainer"].get(key) != resolver.config["trainer"].get(key):
-            raise ConfigError(f"compare trains each run on one device; no arm may set {key}.")
+            raise RefusalError(f"compare trains each run on one device; no arm may set {key}.")
     changed = differences(run, changes, resolver)
     return Candidate(shown(point), run, changed, usage(run, stack, changed, resolver))
 
@@ -58,7 +58,7 @@ def _arms(settings: Settings, resolver: Resolver, notes: list[str]) -> dict[str,
     shared_points = grid_points("grid", grid)
     for key in {key for point in shared_points for key in point}:
         if resolver.would_add_noise(key):
-            raise ConfigError(
+            raise RefusalError(
                 f"A grid over {key} would add noise to the control too; give it as the grid of "
                 "the arms that use it, in a config's compare: section."
             )
@@ -77,7 +77,7 @@ def _arms(settings: Settings, resolver: Resolver, notes: list[str]) -> dict[str,
         if method := resolver.noise_in(candidate.run):
             raise noisy_control(method)
     for key in resolver.unused_flags:
-        raise ConfigError(f"--{key} would change nothing: no arm uses that method.")
+        raise RefusalError(f"--{key} would change nothing: no arm uses that method.")
     return arms
 
 
@@ -93,7 +93,7 @@ def _marking_twins(arms: dict[str, Arm], baseline: str) -> list[Arm]:
 
 def _output(output: Any) -> Path:
     if not isinstance(output, str | os.PathLike) or "://" in str(output):
-        raise ConfigError(f"output must be a local folder, got {output!r}.")
+        raise RefusalError(f"output must be a local folder, got {output!r}.")
     return Path(output).expanduser()
 
 
@@ -115,7 +115,7 @@ def make_plan(given: Mapping[str, Any]) -> Plan:
     check_choice("baseline", baseline := as_name("baseline", baseline), arms)
     for run in (candidate.run for arm in arms.values() for candidate in arm.candidates):
         if settings.titrate and settings.titrate[-1] >= run.length:
-            raise ConfigError(
+            raise RefusalError(
                 f"titrate takes lengths below the full run's {run.length} {run.unit}, "
                 f"got {settings.titrate[-1]}."
             )

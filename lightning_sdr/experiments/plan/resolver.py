@@ -6,6 +6,7 @@ from typing import Any
 
 from lightning.pytorch.callbacks import ModelSummary, ProgressBar
 
+from lightning_sdr._errors import RefusalError
 from lightning_sdr.experiments.building import NOISE_CALLBACKS
 from lightning_sdr.experiments.plan.changes import CALLBACK, Change, as_arguments
 from lightning_sdr.experiments.plan.factories import take_objects
@@ -14,7 +15,7 @@ from lightning_sdr.experiments.plan.inspection import Inspection, inspect_model,
 from lightning_sdr.experiments.plan.settings import Settings
 from lightning_sdr.experiments.run_spec import Objects, RunSpec, digest
 from lightning_sdr.experiments.stored import Json
-from lightning_sdr.recipes import ConfigError, resolve
+from lightning_sdr.recipes import resolve
 from lightning_sdr.recipes.parser import METHODS
 from lightning_sdr.recipes.stacking import is_ours
 
@@ -45,7 +46,7 @@ def _resolve(changes: list[Change]) -> Json:
     """Leave out progress bars and summaries, which Lightning refuses when they are switched off."""
     config = resolve(as_arguments(changes))
     if config.get("ckpt_path"):
-        raise ConfigError(
+        raise RefusalError(
             "compare takes no ckpt_path: it resumes by itself, and a model that starts from "
             "trained weights loads them in its constructor."
         )
@@ -58,7 +59,7 @@ class Resolver:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         if "seed_everything" in dict(settings.base):
-            raise ConfigError("compare seeds each run itself; give seeds, not seed_everything.")
+            raise RefusalError("compare seeds each run itself; give seeds, not seed_everything.")
         self.has_factories = settings.objects.model is not None
         self.model_as_written = "dropout" not in settings.overlays
         # `--sdr.beta` would switch SDR on in the control too: it is for the arms that have SDR.

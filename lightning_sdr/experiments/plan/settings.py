@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from lightning_sdr._checks import check_choice, check_integer, check_number
+from lightning_sdr._errors import RefusalError
 from lightning_sdr.experiments.metrics import Mode, bare_name, known_mode
 from lightning_sdr.experiments.plan.changes import Change, as_arguments, parse_changes
 from lightning_sdr.experiments.plan.factories import PLACEHOLDER, read_factories
 from lightning_sdr.experiments.plan.options import Options, option_names, switch_names
 from lightning_sdr.experiments.records import Question
 from lightning_sdr.experiments.run_spec import Objects
-from lightning_sdr.recipes import ConfigError, describe
+from lightning_sdr.recipes import describe
 from lightning_sdr.recipes.files import packaged_paths
 
 MOST_SEEDS = 1000
@@ -42,11 +43,11 @@ class Settings:
 
 def as_name(what: str, name: object) -> str:
     if name is None or isinstance(name, bool):
-        raise ConfigError(
+        raise RefusalError(
             f"{what} is {name}, as YAML reads off, on, no, yes and null; put the name in quotes."
         )
     if not (text := str(name)).strip() or not text.isprintable():
-        raise ConfigError(f"{what} must be one line of text, got {name!r}.")
+        raise RefusalError(f"{what} must be one line of text, got {name!r}.")
     return text
 
 
@@ -57,7 +58,7 @@ def _is_list(value: object) -> bool:
 def _levels(name: str, value: Any, check: Callable[[str, object], Any]) -> list[Any]:
     items = value if _is_list(value) else [value]
     if len(items) > MOST_LEVELS:
-        raise ConfigError(f"{name} takes at most {MOST_LEVELS} values, got {len(items):,}.")
+        raise RefusalError(f"{name} takes at most {MOST_LEVELS} values, got {len(items):,}.")
     return sorted({check(f"each of {name}", item) for item in items})
 
 
@@ -67,14 +68,14 @@ def _seeds(seeds: Any) -> list[int]:
     check_integer("The number of seeds", len(seeds), 1, MOST_SEEDS)
     checked = [check_integer("each of seeds", seed, 0, 2**32 - 1) for seed in seeds]
     if len(set(checked)) < len(checked):
-        raise ConfigError(f"seeds must be a count, or distinct seeds, got {seeds!r}.")
+        raise RefusalError(f"seeds must be a count, or distinct seeds, got {seeds!r}.")
     return checked
 
 
 def _mode(options: Options, metric: str) -> Mode:
     mode = known_mode(metric) if options.mode is None else options.mode
     if mode is None:
-        raise ConfigError(f"Say which way {metric!r} is better, with --mode min or --mode max.")
+        raise RefusalError(f"Say which way {metric!r} is better, with --mode min or --mode max.")
     check_choice("mode", mode, ("min", "max"))
     return "min" if mode == "min" else "max"
 
@@ -85,7 +86,7 @@ def _question(options: Options) -> Question:
     if (group_size := options.group_size) is not None:
         group_size = check_integer("group_size", group_size, 1, MOST_GROUP_SIZE)
         if not bits or bits[-1] > 8:
-            raise ConfigError(f"group_size needs bits from 2 to 8, got {bits or 'none'}.")
+            raise RefusalError(f"group_size needs bits from 2 to 8, got {bits or 'none'}.")
     if (negligible := options.negligible) is not None:
         negligible = check_number("negligible", negligible, 0)
     return Question(
@@ -108,10 +109,10 @@ def _stated(section: Mapping[str, Any]) -> dict[str, Any]:
     known = [*option_names("file"), "configs"]
     for key in section:
         if key in option_names("python") and key not in known:
-            raise ConfigError(f"{key} cannot stand in a config's compare: section; pass it in.")
+            raise RefusalError(f"{key} cannot stand in a config's compare: section; pass it in.")
         if key not in known:
             nearest = get_close_matches(str(key), known, n=1, cutoff=0)[0]
-            raise ConfigError(f"compare has no option {key!r}; the nearest is {nearest!r}.")
+            raise RefusalError(f"compare has no option {key!r}; the nearest is {nearest!r}.")
     return {key: value for key, value in section.items() if value is not None and key != "configs"}
 
 
@@ -132,7 +133,7 @@ def gather(given: Mapping[str, Any]) -> Settings:
     base, objects = read_factories(Options(**given))
     base = [*map(_finding_papers, parse_changes("config", given.get("config"))), *base]
     if not base:
-        raise ConfigError("compare needs a config, such as --config quickstart, or a model.")
+        raise RefusalError("compare needs a config, such as --config quickstart, or a model.")
     description = describe(as_arguments(base))
     name = "comparison" if PLACEHOLDER in base else description.name
     if beneath := parse_changes("compare.configs", description.compare.get("configs")):
@@ -152,7 +153,7 @@ def gather(given: Mapping[str, Any]) -> Settings:
     check_integer("tuning_seeds", options.tuning_seeds, 1, len(seeds))
     name = name if options.name is None else as_name("name", options.name)
     if re.search(r"[/\\]", name) or len(name.encode()) > 200:
-        raise ConfigError(f"name must be usable as a folder's name, got {name!r}.")
+        raise RefusalError(f"name must be usable as a folder's name, got {name!r}.")
     return Settings(
         options=options,
         name=name,

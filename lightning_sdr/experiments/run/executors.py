@@ -8,13 +8,12 @@ from functools import partial
 from pathlib import Path
 from typing import Self
 
+from lightning_sdr._errors import RefusalError
 from lightning_sdr.experiments.faults import owning_our_faults
 from lightning_sdr.experiments.records import FinishedRun, Placement
 from lightning_sdr.experiments.run.processes import ProcessExecutor
 from lightning_sdr.experiments.run.slurm import JobLostError, SlurmExecutor
 from lightning_sdr.experiments.run.tasks import Task, perform
-from lightning_sdr.recipes import ConfigError
-from lightning_sdr.recipes.errors import is_bad_input
 
 
 @dataclass(frozen=True)
@@ -28,10 +27,8 @@ def _perform_elsewhere(task: Task, gpu: int | None = None) -> FinishedRun | _Ref
     try:
         with owning_our_faults():
             return perform(task, gpu)
-    except Exception as error:
-        if is_bad_input(error):
-            return _Refusal(str(error))
-        raise
+    except RefusalError as error:
+        return _Refusal(str(error))
 
 
 class Workers:
@@ -76,7 +73,7 @@ class Workers:
                 lost.append(f"{futures[future].label}: {cause}")
                 continue
             if isinstance(finished, _Refusal):
-                raise ConfigError(finished.message)
+                raise RefusalError(finished.message)
             yield futures[future], finished
         if lost:
             raise ChildProcessError(

@@ -10,11 +10,11 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch.nn.parameter import is_lazy
 from typing_extensions import override
 
+from lightning_sdr._errors import RefusalError
 from lightning_sdr.callbacks.internals import callbacks_of, metrics_of_running_loop
 from lightning_sdr.experiments.building import NOISE_CALLBACKS, Built
 from lightning_sdr.experiments.metrics import bare_name, require, scalars
 from lightning_sdr.experiments.records import Question
-from lightning_sdr.recipes import ConfigError
 
 _LARGEST_WEIGHT = 1e19  # The product of two larger ones overflows float32.
 
@@ -61,7 +61,7 @@ class EarlyChecks(Callback):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         for callback in callbacks_of(trainer):
             if isinstance(callback, NOISE_CALLBACKS) and callback not in self._own:
-                raise ConfigError(
+                raise RefusalError(
                     f"{type(pl_module).__name__}.configure_callbacks adds "
                     f"{type(callback).__name__}, so the control would have it too; give it as an "
                     "arm instead."
@@ -72,12 +72,12 @@ class EarlyChecks(Callback):
         empty = trainer.val_dataloaders is not None and not any(trainer.num_val_batches)
         self.has_validation = trainer.enable_validation and not empty
         if self._needs_validation and not self.has_validation:
-            raise ConfigError(
+            raise RefusalError(
                 "grid, titrate, early_stopping and validation_only need validation data, and "
                 "there is none; give the data a validation split and the model a validation_step."
             )
         if not (self.has_validation or self._testable):
-            raise ConfigError(
+            raise RefusalError(
                 "There is nothing to score on; give the model a validation_step or a test_step, "
                 "and the data a loader for it."
             )

@@ -6,10 +6,10 @@ import torch
 from torch import nn
 
 from lightning_sdr import Rounding, round_weights
+from lightning_sdr._errors import RefusalError
 from lightning_sdr._seeding import derive_seed
 from lightning_sdr.experiments.groups import uneven_weights
 from lightning_sdr.noise.deploy import exactly
-from lightning_sdr.recipes import ConfigError
 
 
 def grid_name(bits: int) -> Literal["torchao", "symmetric"]:
@@ -20,7 +20,7 @@ def grid_name(bits: int) -> Literal["torchao", "symmetric"]:
 def _weight_tensors(model: nn.Module) -> list[nn.Parameter]:
     tensors = [p for p in model.parameters() if p.ndim >= 2 and p.is_floating_point() and p.numel()]
     if not tensors:
-        raise ConfigError(
+        raise RefusalError(
             "bits and weight_noise change parameters of two or more dimensions, and "
             f"{type(model).__name__} has none; leave both options out."
         )

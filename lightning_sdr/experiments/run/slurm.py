@@ -18,8 +18,8 @@ from typing import Any
 
 from typing_extensions import override
 
+from lightning_sdr._errors import RefusalError
 from lightning_sdr.experiments.stored import Json
-from lightning_sdr.recipes import ConfigError
 
 _ARRAY_SIZE = 1000  # Slurm's default MaxArraySize allows no more.
 _MOST_TIMEOUTS = 100
@@ -86,7 +86,7 @@ class SlurmExecutor(Executor):
             self._slurm.update_parameters(**limit | parameters)
         except ValueError as error:
             listed = re.sub(r" \(default: .*\)", "", str(error)).replace("\n  - ", " ")
-            raise ConfigError(f"slurm: {'. '.join(listed.splitlines())}.") from None
+            raise RefusalError(f"slurm: {'. '.join(listed.splitlines())}.") from None
         self._gathered: list[tuple[_Job, Future[Any]]] | None = None
         self._running: dict[Future[Any], Any] = {}
         self._stopping = threading.Event()
@@ -122,7 +122,7 @@ class SlurmExecutor(Executor):
         try:
             jobs = self._slurm.submit_array([job for job, _ in calls])
         except FailedJobError as error:
-            raise ConfigError(f"Slurm refused the jobs: {' '.join(str(error).split())}") from None
+            raise RefusalError(f"Slurm refused the jobs: {' '.join(str(error).split())}") from None
         self._running.update(zip((future for _, future in calls), jobs, strict=True))
 
     def _watch(self) -> None:

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from filelock import FileLock
 
+from lightning_sdr._output import writing
 from lightning_sdr.experiments.records import RUN, FinishedRun
 from lightning_sdr.experiments.run_spec import digest
-from lightning_sdr.recipes.checkpoints import replacing
 
 Weights = dict[str, Any]
 
@@ -57,7 +57,7 @@ class RunFolder:
     def save_weights(self, name: str, weights: Weights, keep: bool) -> int:
         """Store the weights, in `scratch` unless they are the last and to be kept."""
         path = self._files(name)[-1 if keep else 0]
-        with replacing(path) as stream:
+        with writing(path, replace=True) as stream:
             torch.save({name: weights}, stream)
         return _checksum(path)
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from rich.console import Console
 
+from lightning_sdr._errors import RefusalError
 from lightning_sdr.experiments.metrics import merit
 from lightning_sdr.experiments.records import Arm, Candidate, FinishedRun, Outcome, Plan, Study
 from lightning_sdr.experiments.run.executors import Workers
@@ -13,7 +14,6 @@ from lightning_sdr.experiments.run.probes import VALIDATION, score_of
 from lightning_sdr.experiments.run.progress import Reporter
 from lightning_sdr.experiments.run.tasks import Task
 from lightning_sdr.experiments.run_spec import RunSpec
-from lightning_sdr.recipes import ConfigError
 
 
 class _Stages:
@@ -109,7 +109,7 @@ def carry_out(plan: Plan, console: Console) -> Study:
     try:
         (plan.output / "runs").mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        raise ConfigError(
+        raise RefusalError(
             f"Cannot create {plan.output / 'runs'} ({error.strerror}); choose another output."
         ) from None
     reporter = Reporter(plan, console)

@@ -11,6 +11,7 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 from lightning.pytorch.utilities.seed import isolate_rng
 from typing_extensions import override
 
+from lightning_sdr._errors import RefusalError
 from lightning_sdr.callbacks.internals import metrics_of_running_loop
 from lightning_sdr.experiments.dropout_switch import DropoutOff
 from lightning_sdr.experiments.metrics import merit, scalars
@@ -22,7 +23,6 @@ from lightning_sdr.experiments.run.resuming import EpochCheckpoint, Progress, Sa
 from lightning_sdr.experiments.run.session import Session
 from lightning_sdr.experiments.run.store import Weights
 from lightning_sdr.experiments.run_spec import RunSpec, digest
-from lightning_sdr.recipes import ConfigError
 from lightning_sdr.recipes.checkpoints import safe_loading
 from lightning_sdr.recipes.stacking import is_ours
 
@@ -124,7 +124,7 @@ def train(
             )
     except SIGTERMException:
         raise SystemExit(128 + signal.SIGTERM) from None  # Lightning's own would report success.
-    except (ConfigError, OSError):
+    except (RefusalError, OSError):
         raise
     except Exception:
         if built.trainer.received_sigterm:  # It also reached a loader's workers.
