@@ -1,51 +1,46 @@
 """`lightning-sdr export`: a run as a file that needs nothing of this package."""
 
+import io
 import json
-import logging
-import warnings
 from collections.abc import Sequence
 from dataclasses import asdict
 from importlib.util import find_spec
 from pathlib import Path
-from typing import BinaryIO
 
 import torch
 from torch.export import Dim, ExportedProgram
 
+from lightning_sdr._errors import RefusalError
+from lightning_sdr._output import check_free, write_text, writing
 from lightning_sdr.cli.loading import read_request
 from lightning_sdr.cli.parsers import EXPORT_FORMATS, export_parser
 from lightning_sdr.cli.printing import hide_advertising, print_rows
-from lightning_sdr.cli.run_folders import check_new_file
 from lightning_sdr.cli.trained import Trained, load_trained, own_options
 from lightning_sdr.models.classifier import ImageClassifier
-from lightning_sdr.recipes import ConfigError
-from lightning_sdr.recipes.checkpoints import replacing
+from lightning_sdr.noise.deploy import integer_weights
 
 _DESCRIPTION_VERSION = 1
-# Protocol buffers, and so a single ONNX file, can hold no more.
-_MAX_ONNX_BYTES = 2**31 - 2**24
 
 
 def main(argv: Sequence[str]) -> None:
     options, args = own_options(export_parser(), argv)
     request = read_request(args)
     if request.words:
-        raise ConfigError(f"export takes one run; did you mean --output {request.words[0]}?")
+        raise RefusalError(f"export takes one run; did you mean --output {request.words[0]}?")
     output: Path | None = options.output and options.output.expanduser()
     kind = _format(output, options.format)
     if output:
-        check_new_file(output)
-        check_new_file(_description_path(output))
+        check_free(output)
+        check_free(_description_path(output))
     hide_advertising()
     trained = load_trained(request)
-    program = _traced(trained)
+    _check_gives_numbers(trained, request.ckpt_path)
+    content = _as_onnx(trained) if kind == "onnx" else _as_pt2(trained)
     output = output or trained.new_folder("export") / f"model.{kind}"
-    with replacing(_description_path(output)) as description, replacing(output) as stream:
-        description.write(json.dumps(_description(trained), indent=2).encode() + b"\n")
-        if kind == "onnx":
-            _save_onnx(program, stream)
-        else:
-            torch.export.save(program, stream)
+    with writing(output) as stream:
+        stream.write(content)
+        stream.flush()  # So that a full disk shows before the description is there.
+        write_text(_description_path(output), json.dumps(_description(trained), indent=2) + "\n")
     rows = {"checkpoint": request.ckpt_path, "model": output, "classes": _description_path(output)}
     rounded = f"{len(trained.rounded)} tensors, as in training" if trained.rounded else None
     print_rows({}, {**rows, "rounded": rounded})
@@ -54,9 +49,9 @@ def main(argv: Sequence[str]) -> None:
 def _format(output: Path | None, asked: str | None) -> str:
     kind = output.suffix.lower().removeprefix(".") if output else asked or EXPORT_FORMATS[0]
     if kind not in (allowed := [asked] if asked else EXPORT_FORMATS):
-        raise ConfigError(f"--output must end in .{' or .'.join(allowed)}, got {output}.")
+        raise RefusalError(f"--output must end in .{' or .'.join(allowed)}, got {output}.")
     if kind == "onnx" and not (find_spec("onnx") and find_spec("onnxscript")):
-        raise ConfigError("ONNX needs two more packages: pip install onnx onnxscript.")
+        raise RefusalError("ONNX needs two more packages: pip install onnx onnxscript.")
     return kind
 
 
@@ -77,6 +72,18 @@ def _description(trained: Trained) -> dict[str, object]:
     }
 
 
+@torch.no_grad()
+def _check_gives_numbers(trained: Trained, checkpoint: object) -> None:
+    images = trained.blank_images(3)
+    images[1] = 255
+    images[2].random_(generator=torch.Generator().manual_seed(0))
+    if not trained.classifier(images).isfinite().all():
+        raise RefusalError(
+            f"The model in {checkpoint} gives NaN, as after a fit that diverged; export an "
+            "earlier checkpoint, or train again."
+        )
+
+
 def _traced(trained: Trained) -> ExportedProgram:
     # The layout only speeds up training, and torch 2.5 cannot turn its pooling into ONNX.
     if isinstance(model := trained.classifier.model, ImageClassifier) and model.channels_last:
@@ -88,18 +95,19 @@ def _traced(trained: Trained) -> ExportedProgram:
         return torch.export.export(trained.classifier, example, dynamic_shapes=any_batch)
 
 
-def _save_onnx(program: ExportedProgram, stream: BinaryIO) -> None:
-    if sum(tensor.nbytes for tensor in program.state_dict.values()) > _MAX_ONNX_BYTES:
-        raise ConfigError("The model is above ONNX's limit of 2 GiB; export it as .pt2.")
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-    with warnings.catch_warnings(action="ignore", category=FutureWarning):
-        converted = torch.onnx.export(
-            program,
-            input_names=["images"],
-            output_names=["probabilities"],
-            # The optimiser would fold BatchNorm into the weights, and take them off their grid.
-            optimize=False,
-            verbose=False,
-        )
-    assert converted is not None
-    stream.write(converted.model_proto.SerializeToString())
+def _as_pt2(trained: Trained) -> bytes:
+    # Through memory: torch's own writer aborts the process when a disk is full.
+    torch.export.save(_traced(trained), stream := io.BytesIO())
+    return stream.getvalue()
+
+
+def _as_onnx(trained: Trained) -> bytes:
+    from lightning_sdr.formats.onnx import to_onnx
+
+    rounded = {
+        f"model.{name}": weight
+        for rule, globs in trained.rules
+        for weight in integer_weights(trained.classifier.model, rule, include=globs)
+        for name in weight.names
+    }
+    return to_onnx(_traced(trained), rounded, takes="images", gives="probabilities")

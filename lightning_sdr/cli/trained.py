@@ -17,7 +17,8 @@ from lightning_sdr.data.card import DataCard, find_card
 from lightning_sdr.data.images import ImageDataModule
 from lightning_sdr.data.notices import notify
 from lightning_sdr.models.classifier import CLASS_KEY
-from lightning_sdr.noise.deploy import round_as_trained
+from lightning_sdr.noise.deploy import round_as_trained, trained_rules
+from lightning_sdr.noise.rules.rounding import Rounding
 from lightning_sdr.recipes import ConfigError, describe, resolve
 from lightning_sdr.recipes.building import build_part
 from lightning_sdr.recipes.files import Config, read_config
@@ -54,6 +55,7 @@ class Trained:
     config: Config
     name: str
     rounded: list[str]
+    rules: list[tuple[Rounding, list[str]]]
 
     def blank_images(self, count: int) -> Tensor:
         side = self.card.image_size
@@ -95,7 +97,8 @@ def load_trained(request: Request) -> Trained:
     rounded = round_as_trained(model.float(), checkpoint)
     named = request.run_config or request.names_model
     name = describe(request.args).name if named else Path(str(request.ckpt_path)).stem
-    trained = Trained(PixelClassifier(model, card).eval(), card, config, name, rounded)
+    classifier = PixelClassifier(model, card).eval()
+    trained = Trained(classifier, card, config, name, rounded, trained_rules(checkpoint))
     _check_gives_logits(trained)
     return trained
 

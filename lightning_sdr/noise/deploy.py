@@ -57,9 +57,9 @@ def round_weights(
     return _round(_engine(model, rule, include, exclude))
 
 
-def round_as_trained(model: nn.Module, checkpoint: Mapping[str, Any]) -> list[str]:
-    """Round in place what a loaded checkpoint's `Rounding` callbacks rounded; return the names."""
-    names = []
+def trained_rules(checkpoint: Mapping[str, Any]) -> list[tuple[Rounding, list[str]]]:
+    """Return the rule of each `Rounding` callback in a checkpoint, and its `include`."""
+    rules = []
     for key, saved in checkpoint.get("callbacks", {}).items():
         grid = saved.get("rule", {}).get("grid") if str(key).startswith("WeightNoise") else None
         if grid and saved.get("perturbed"):
@@ -68,8 +68,14 @@ def round_as_trained(model: nn.Module, checkpoint: Mapping[str, Any]) -> list[st
                     "The checkpoint was trained with Rounding(quantizer=...), and a checkpoint "
                     "holds no function; call round_weights(model, Rounding(quantizer=...))."
                 )
-            names += round_weights(model, Rounding(**grid), include=exactly(saved["perturbed"]))
-    return names
+            rules.append((Rounding(**grid), exactly(saved["perturbed"])))
+    return rules
+
+
+def round_as_trained(model: nn.Module, checkpoint: Mapping[str, Any]) -> list[str]:
+    """Round in place what a loaded checkpoint's `Rounding` callbacks rounded; return the names."""
+    rules = trained_rules(checkpoint)
+    return [name for rule, globs in rules for name in round_weights(model, rule, include=globs)]
 
 
 @dataclass(frozen=True)

@@ -52,26 +52,55 @@ def test_an_exported_model_predicts_as_predict_does(kind, runtime, photo_run, ca
         assert_agrees(runtime(path, pixels_of(some)), some, path)
 
 
-def test_after_rounding_the_export_holds_torchaos_rounded_weights(capsys):
+def test_after_rounding_the_export_holds_torchaos_integers(capsys):
     write_photos()
     saver = "--trainer.callbacks+=ModelCheckpoint --trainer.callbacks.save_weights_only true"
-    saved = rows_of(f"fit {PHOTOS} --config rounding --weight_noise.rule.bits 3 {saver}", capsys)
-    checkpoint = Path(saved["checkpoint"])
+    rule = "--weight_noise.rule.bits 3 --weight_noise.rule.grid torchao"
+    checkpoint = Path(
+        rows_of(f"fit {PHOTOS} --config rounding {rule} {saver}", capsys)["checkpoint"]
+    )
     layer = torch.nn.Linear(192, 16, bias=False)
     layer.load_state_dict({"weight": load(checkpoint)["state_dict"]["network.fc1.weight"]})
     ao = pytest.importorskip("torchao.quantization")
     ao.quantize_(layer, ao.IntxWeightOnlyConfig(weight_dtype=torch.int3, granularity=ao.PerAxis(0)))
 
     run(f"export {checkpoint} --output model.onnx")
-    stored = {tensor.name: tensor for tensor in onnx.load("model.onnx").graph.initializer}
-    exported = onnx.numpy_helper.to_array(stored["model.network.fc1.weight"])
-    assert np.array_equal(exported, layer.weight.dequantize().detach())
+    stored = {
+        t.name: onnx.numpy_helper.to_array(t) for t in onnx.load("model.onnx").graph.initializer
+    }
+    assert np.array_equal(stored["model.network.fc1.weight.integers"], layer.weight.qdata)
+    assert np.array_equal(stored["model.network.fc1.weight.scales"], layer.weight.scale)
+    assert "model.network.fc1.weight" not in stored
 
     run(f"predict {checkpoint} photos/test --output out.csv")
     rows = read_csv("out.csv")
     assert_agrees(in_onnx_runtime("model.onnx", pixels_of(rows)), rows, "model.onnx")
     (weights_only,) = checkpoint.parent.glob("epoch*")
     assert "without the grid" in refusal(f"export {weights_only}", capsys)
+
+
+@pytest.mark.parametrize("kind", ["onnx", "pt2"])
+def test_a_model_that_gives_nan_is_not_exported(kind, photo_run, capsys):
+    checkpoint = load(photo_run / "checkpoints/last.ckpt")
+    checkpoint["state_dict"]["network.fc1.weight"][0, 0] = torch.nan
+    torch.save(checkpoint, "diverged.ckpt")
+    assert "NaN" in refusal(f"export diverged.ckpt --output model.{kind}", capsys)
+    assert not list(Path().glob("*model*"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["onnx", "pt2"])
+def test_a_full_disk_ends_in_one_line_and_leaves_nothing(kind, photo_run):
+    pytest.importorskip("resource")
+    code = (
+        "import resource, sys; from lightning_sdr.cli import main; sys.dont_write_bytecode = True; "
+        "resource.setrlimit(resource.RLIMIT_FSIZE, (9000, 9000)); main(sys.argv[1:])"
+    )
+    done = run_python(f"-c {shlex.quote(code)} export {photo_run} --output model.{kind}")
+    assert done.returncode == 1
+    assert done.stderr.splitlines()[-1].startswith(f"error: Cannot write model.{kind}")
+    assert "Traceback" not in done.stderr
+    assert not list(Path().glob("*model*"))
 
 
 @pytest.mark.slow
@@ -81,6 +110,8 @@ def test_after_rounding_the_export_holds_torchaos_rounded_weights(capsys):
         "convnet-cifar10",
         "bn-comparison-cifar10 --model.batch_norm true --model.channels_last true",
         "densenet40-cifar10 --model.depth 7 --model.memory_efficient true",
+        "densenet40-cifar10 --model.depth 7 --model.channels_last true --config rounding",
+        "convnet-cifar10 --config rounding --trainer.precision bf16-true",
     ],
 )
 def test_each_kind_of_layer_survives_export(model, capsys):
