@@ -67,6 +67,12 @@ def check_free(path: Path, *, replace: Replace = False) -> None:
         raise _taken(path)
 
 
+def clear_leftovers(folder: Path) -> None:
+    """Remove what killed writers left. Only for a folder in which nobody else is writing."""
+    for path in list(folder.rglob(".*.partial")):
+        _remove(path)
+
+
 @contextmanager
 def writing_to(path: Path) -> Iterator[None]:
     """Turn a full or read-only disk into a `WriteError`, also where torch has wrapped it."""

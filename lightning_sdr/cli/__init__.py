@@ -4,9 +4,10 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
+from lightning_sdr._errors import RefusalError
 from lightning_sdr.cli.failures import reporting_failures
 from lightning_sdr.cli.parsers import export_parser, predict_parser
-from lightning_sdr.recipes.errors import ConfigError, suggestion
+from lightning_sdr.recipes.errors import suggestion
 
 # Each is a module here with its own `main`, imported on demand to keep torch out of `--help`.
 _COMMANDS = {
@@ -43,7 +44,7 @@ def _dispatch(argv: list[str]) -> None:
             raise SystemExit(status)
     else:
         hint = suggestion(command, _COMMANDS, f"start with one of {', '.join(_COMMANDS)}.")
-        raise ConfigError(f"{command!r} is not a command; {hint}")
+        raise RefusalError(f"{command!r} is not a command; {hint}")
 
 
 def _usage() -> str:

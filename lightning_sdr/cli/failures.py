@@ -8,10 +8,13 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, NoReturn
 
-from lightning_sdr.recipes.errors import causes, disk_fault, is_bad_input
+from lightning_sdr._output import WriteError, causes, writing_to
+from lightning_sdr.recipes.errors import is_bad_input
 
+DIVERGED = "training has diverged, so train again with a lower learning rate or less noise."
 _FAILED, _BAD_INPUT = 1, 2
 # As a shell reports a process that SIGINT, SIGPIPE or SIGTERM ended.
 _INTERRUPTED, _PIPE_CLOSED, _TERMINATED = 130, 141, 143
@@ -40,7 +43,7 @@ def reporting_failures() -> Iterator[None]:
     handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
     try:
         set_handler(signal.SIGTERM, _terminate)
-        with _printing_notices():
+        with _printing_notices(), writing_to(Path("the output")):
             try:
                 yield
             finally:
@@ -72,12 +75,22 @@ def _report(error: BaseException) -> int | None:
         return _say("Interrupted.", _INTERRUPTED)
     if BrokenPipeError in kinds[:2]:
         return _PIPE_CLOSED
-    if fault := disk_fault(error):
-        path = fault.filename or "the output"
-        return _say(f"error: Cannot write {path}: {fault.strerror}.", _FAILED)
-    if isinstance(error, Exception) and is_bad_input(error):
+    if isinstance(error, WriteError):
+        return _say(f"error: {error}", _FAILED)
+    if is_bad_input(error):
         return _say(" ".join(["error:", *str(error).splitlines()]), _BAD_INPUT)
+    if is_out_of_memory(error):
+        return _say("error: Out of memory; choose a smaller model, batch or image.", _BAD_INPUT)
     return None
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    if not isinstance(error, RuntimeError):
+        return isinstance(error, MemoryError)
+    # Only now, so that the quick commands need not import Lightning.
+    from lightning.pytorch.utilities.memory import is_cuda_out_of_memory, is_out_of_cpu_memory
+
+    return is_cuda_out_of_memory(error) or is_out_of_cpu_memory(error)
 
 
 def _say(line: str, status: int) -> int:

@@ -12,9 +12,21 @@ from typing import Any
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
+from torch.nn.parameter import is_lazy
 
+from lightning_sdr._errors import RefusalError
+from lightning_sdr._output import writing_to
 from lightning_sdr.cli.checkpoints import LastCheckpoint, WholeWindows
-from lightning_sdr.cli.loading import check_resumable, explaining_a_misfit, read_checkpoint
+from lightning_sdr.cli.failures import is_out_of_memory
+from lightning_sdr.cli.loading import (
+    Checkpoint,
+    check_resumable,
+    explaining_a_misfit,
+    load_weights,
+    read_checkpoint,
+    read_start,
+    with_start_config,
+)
 from lightning_sdr.cli.printing import hide_advertising, print_rows, printed_config
 from lightning_sdr.cli.run_folders import (
     CONFIG_FILE,
@@ -25,43 +37,52 @@ from lightning_sdr.cli.run_folders import (
     new_folder,
     write_config,
 )
-from lightning_sdr.cli.stages import has_stage, note_on_test_data
+from lightning_sdr.cli.stages import check_not_diverged, has_stage, note_on_test_data
 from lightning_sdr.data.card import find_card
 from lightning_sdr.data.images import ImageDataModule
+from lightning_sdr.data.limits import check_memory
 from lightning_sdr.experiments.run.recording import Recorder
-from lightning_sdr.recipes import ConfigError, Run, build, describe, resolve
+from lightning_sdr.models.classifier import ImageClassifier
+from lightning_sdr.recipes import Run, build, describe, resolve
+from lightning_sdr.recipes.building import refusing_bad_settings
 from lightning_sdr.recipes.checkpoints import safe_loading
-from lightning_sdr.recipes.errors import disk_fault, is_bad_input, writing_to
+from lightning_sdr.recipes.errors import is_bad_input
 from lightning_sdr.recipes.files import Config
 from lightning_sdr.recipes.resolving import for_checkpoint
 
 
 def main(argv: Sequence[str]) -> None:
+    argv = with_start_config(argv)
     if printed_config(argv):
         return
     hide_advertising()
     config = resolve(argv)
     ckpt_path = config.pop("ckpt_path", None)
+    # A resume has come further than the weights that its run started from.
+    source = ckpt_path or config.get("start_from")
+    checkpoint = read_checkpoint(ckpt_path) if ckpt_path else read_start(source)
     resumed = interrupted_folder(config, ckpt_path)
     folder = resumed or new_folder(config, describe(argv).name)
-    with (
-        _removing_on_bad_input(None if resumed else folder),
-        writing_to(folder),
-        locked(folder),
-        explaining_a_misfit(ckpt_path),
-    ):
+    with _removing_on_bad_input(None if resumed else folder), writing_to(folder), locked(folder):
         if resumed:
             warnings.filterwarnings("ignore", "Checkpoint directory .* is not empty")
         else:
             write_config(config, folder)
-        run = _build_in_folder(for_checkpoint(config, None) if ckpt_path else config, folder)
+        run = _build_in_folder(for_checkpoint(config, None) if source else config, folder)
         if not has_stage(run, "fit"):
-            raise ConfigError("The model has no training data or no training_step; see --data.")
-        _prepare_resume(run, ckpt_path)
-        with _saying_how_to_resume(run.trainer, folder):
+            raise RefusalError("The model has no training data or no training_step; see --data.")
+        _check_can_train(run)
+        if checkpoint:
+            _prepare_loading(run, source, checkpoint, resuming=bool(ckpt_path))
+        with (
+            explaining_a_misfit(run.model, source, checkpoint),
+            refusing_bad_settings(run.trainer),
+            _saying_how_to_resume(run.trainer, folder),
+        ):
             metrics = _fit_and_test(run, ckpt_path)
     if run.trainer.is_global_zero:
         print_rows(metrics, _results(run, folder))
+    check_not_diverged(run, metrics)
 
 
 def _build_in_folder(config: Config, folder: Path) -> Run:
@@ -82,11 +103,24 @@ def _build_in_folder(config: Config, folder: Path) -> Run:
     return run
 
 
-def _prepare_resume(run: Run, ckpt_path: str | None) -> None:
-    if ckpt_path and (checkpoint := read_checkpoint(ckpt_path)):
-        check_resumable(ckpt_path, checkpoint, run.trainer)
-        if isinstance(run.data, ImageDataModule) and (card := find_card(checkpoint)):
-            run.data.follow(card, classes_only=True)
+def _check_can_train(run: Run) -> None:
+    """The system would grant the memory, and then kill the process without a word."""
+    if run.trainer.strategy.root_device.type == "cpu":
+        trained = [one for one in run.model.parameters() if one.requires_grad and not is_lazy(one)]
+        size = sum(one.numel() * one.element_size() for one in trained)
+        # Weights and gradients; our image models' optimisers keep one more copy at least.
+        copies = 3 if isinstance(run.model, ImageClassifier) else 2
+        check_memory(copies * size, "Training this model", "choose a smaller one")
+
+
+def _prepare_loading(run: Run, path: str, checkpoint: Checkpoint, *, resuming: bool) -> None:
+    if isinstance(run.data, ImageDataModule) and (card := find_card(checkpoint)):
+        run.data.follow(card, classes_only=True)
+    if resuming:
+        check_resumable(path, checkpoint, run.trainer)
+    else:
+        run.model.configure_model()
+        load_weights(run.model, path, checkpoint)
 
 
 def _fit_and_test(run: Run, ckpt_path: str | None) -> dict[str, float]:
@@ -135,7 +169,7 @@ def _removing_on_bad_input(folder: Path | None) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if folder and is_writer() and is_bad_input(error) and not disk_fault(error):
+        if folder and is_writer() and (is_bad_input(error) or is_out_of_memory(error)):
             files = {path.name for path in folder.rglob("*") if path.is_file()}
             if files <= {CONFIG_FILE, "hparams.yaml", ".lock"}:
                 shutil.rmtree(folder)

@@ -8,14 +8,18 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from lightning.pytorch import Trainer
+from lightning.pytorch import LightningModule, Trainer
+from torch.nn.parameter import is_lazy
 
+from lightning_sdr._archives import check_intact
+from lightning_sdr._errors import RefusalError
 from lightning_sdr.callbacks.internals import callbacks_of
 from lightning_sdr.cli.run_folders import CONFIG_FILE, LAST_CHECKPOINT
-from lightning_sdr.recipes import ConfigError
 from lightning_sdr.recipes.flags import as_argument, split_arguments
+from lightning_sdr.recipes.packaged import PRETRAINED, overlay_names
 
 Checkpoint = dict[str, Any]
+_NAMING_A_MODEL = {"--config", "-c", "--model", "--model.class_path"}
 
 
 @dataclass(frozen=True)
@@ -37,23 +41,51 @@ class Request:
 def read_request(argv: Sequence[str]) -> Request:
     words, flags = split_arguments(argv)
     given = dict(flags)
-    names_model = bool(given.keys() & {"--config", "-c", "--model", "--model.class_path"})
+    names_model = bool(given.keys() & _NAMING_A_MODEL)
     path, by_flag = given.get("--ckpt_path"), "--ckpt_path" in given
     if words and not by_flag:
         path = words.pop(0)
         if not Path(path).expanduser().exists():
-            raise ConfigError(f"{path} does not exist; give a run's folder or a checkpoint.")
+            raise RefusalError(f"{path} does not exist; give a run's folder or a checkpoint.")
     run_config = None
     if path and "://" not in path:
         path = str(_checkpoint_in(Path(path).expanduser(), must_be_run=not by_flag))
-        folder = Path(path).absolute().parent
-        beside = (
-            folder.with_name(CONFIG_FILE) if folder.match(LAST_CHECKPOINT.parent.name) else None
-        )
-        if beside and beside.is_file() and not (by_flag and names_model):
-            run_config = beside
+        run_config = None if by_flag and names_model else _config_beside(Path(path))
     others = [as_argument(*flag) for flag in flags if not (path and flag[0] == "--ckpt_path")]
     return Request(path, run_config, others, words, names_model)
+
+
+def with_start_config(argv: Sequence[str]) -> list[str]:
+    """Let `--start_from RUN` stand for the run's config too, unless a config comes before it."""
+    words, flags = split_arguments(argv)
+    names = [flag for flag, _ in flags]
+    if words or "--start_from" not in names:
+        return list(argv)
+    at = names.index("--start_from")
+    if (value := flags[at][1]) in (None, "null"):
+        return list(argv)
+    if not Path(str(value)).expanduser().exists():
+        raise RefusalError(f"--start_from {value} does not exist; give a run or a checkpoint.")
+    path = _checkpoint_in(Path(str(value)).expanduser(), must_be_run=True)
+    overlays = set(overlay_names()) - {PRETRAINED}
+    named = any(flag in _NAMING_A_MODEL and value not in overlays for flag, value in flags[:at])
+    config = None if named else _config_beside(path)
+    return [*([f"--config={config}"] if config else []), *argv, f"--start_from={path}"]
+
+
+def read_start(path: str | None) -> Checkpoint | None:
+    if path is None:
+        return None
+    file = _checkpoint_in(Path(path).expanduser(), must_be_run=True)
+    if not file.is_file():
+        raise RefusalError(f"start_from must be a run's folder or one local file, got {path}.")
+    return read_checkpoint(str(file))
+
+
+def _config_beside(checkpoint: Path) -> Path | None:
+    folder = checkpoint.absolute().parent
+    in_run = folder.match(LAST_CHECKPOINT.parent.name) and folder.with_name(CONFIG_FILE).is_file()
+    return folder.with_name(CONFIG_FILE) if in_run else None
 
 
 def _checkpoint_in(path: Path, *, must_be_run: bool) -> Path:
@@ -67,8 +99,8 @@ def _checkpoint_in(path: Path, *, must_be_run: bool) -> Path:
     if not must_be_run:
         return path
     if choices := found or sorted(path.glob("*.ckpt")) or sorted(path.glob("version_*")):
-        raise ConfigError(f"Name one checkpoint or run in {path}, such as {choices[-1]}.")
-    raise ConfigError(f"{path} holds no {LAST_CHECKPOINT}; first give the folder that fit made.")
+        raise RefusalError(f"Name one checkpoint or run in {path}, such as {choices[-1]}.")
+    raise RefusalError(f"{path} holds no {LAST_CHECKPOINT}; first give the folder that fit made.")
 
 
 def read_checkpoint(path: str | None) -> Checkpoint | None:
@@ -76,45 +108,66 @@ def read_checkpoint(path: str | None) -> Checkpoint | None:
     if path is None or "://" in path or Path(path).is_dir():
         return None
     if not Path(path).is_file():
-        raise ConfigError(f"--ckpt_path {path} does not exist.")
+        raise RefusalError(f"--ckpt_path {path} does not exist.")
+    check_intact(path)
     try:
         checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
     except pickle.UnpicklingError:
-        raise ConfigError(
+        raise RefusalError(
             f"{path} holds objects other than tensors and plain values, which are unsafe to load."
         ) from None
     except PermissionError as error:
-        raise ConfigError(f"Cannot read {path}: {error.strerror}.") from None
+        raise RefusalError(f"Cannot read {path}: {error.strerror}.") from None
     except (RuntimeError, OSError):
         checkpoint = None
     if not isinstance(checkpoint, dict) or "state_dict" not in checkpoint:
-        raise ConfigError(f"{path} is not a Lightning checkpoint, or was cut short.")
+        raise RefusalError(f"{path} is not a Lightning checkpoint, or was cut short.")
     return checkpoint
 
 
 def check_resumable(path: str, checkpoint: Checkpoint, trainer: Trainer) -> None:
     """Refuse a resume that has no optimiser to go on with, or would silently drop its sigma."""
     if "optimizer_states" not in checkpoint:
-        raise ConfigError(f"{path} holds weights only, so training cannot resume from it.")
+        raise RefusalError(
+            f"{path} holds weights only; give it as --start_from, not as --ckpt_path."
+        )
     claimed = {callback.state_key for callback in callbacks_of(trainer)}
     for key, state in checkpoint.get("callbacks", {}).items():
         is_noise = key.startswith(("StochasticDeltaRule", "WeightNoiseCallback"))
         if is_noise and state.get("sigma") and key not in claimed:
-            raise ConfigError(
+            raise RefusalError(
                 f"{path} holds the sigma of {key}, which this config lacks; "
                 "resume with the run's own config.yaml."
             )
 
 
+def load_weights(model: LightningModule, path: str, checkpoint: Checkpoint) -> None:
+    with explaining_a_misfit(model, path, checkpoint):
+        model.load_state_dict(checkpoint["state_dict"], strict=model.strict_loading)
+
+
 @contextmanager
-def explaining_a_misfit(ckpt_path: str | None) -> Iterator[None]:
+def explaining_a_misfit(
+    model: LightningModule, path: str | None, checkpoint: Checkpoint | None
+) -> Iterator[None]:
+    """Compare after a failure and not before, as a model may make its layers while it loads."""
     try:
         yield
-    except RuntimeError as error:
-        heading, _, details = str(error).partition("\n")
-        if not (ckpt_path and heading.startswith("Error(s) in loading state_dict")):
-            raise
-        first = details.splitlines()[0].split('", "')[0].strip(" \t.").replace('"', "")
-        raise ConfigError(
-            f"{ckpt_path} does not fit this config's model ({first}); use its run's config.yaml."
-        ) from None
+    except RuntimeError:
+        if checkpoint and model.global_step == 0 and (misfit := _misfit(model, checkpoint)):
+            raise RefusalError(
+                f"{path} does not fit this config's model ({misfit}); use its run's config.yaml."
+            ) from None
+        raise
+
+
+def _misfit(model: LightningModule, checkpoint: Checkpoint) -> str | None:
+    own, saved = model.state_dict(), checkpoint["state_dict"]
+    if model.strict_loading and (odd := sorted(own.keys() ^ saved.keys())):
+        return f"only the {'model' if odd[0] in own else 'checkpoint'} has {odd[0]}"
+    for name, value in own.items():
+        both = (saved.get(name), value)
+        shapes = [tuple(one.shape) for one in both if torch.is_tensor(one) and not is_lazy(one)]
+        if len(set(shapes)) > 1:
+            return f"{name} has shape {shapes[0]} there and {shapes[1]} here"
+    return None

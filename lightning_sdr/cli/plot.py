@@ -5,10 +5,19 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from lightning_sdr._errors import RefusalError
-from lightning_sdr.experiments.faults import owning_our_faults
+from lightning_sdr._output import check_free, write_text
+
+# How the title of every page of ours ends, near the top of the file.
+_OUR_MARK = " · lightning-sdr</title>".encode()
 
 
-@owning_our_faults()
+def _is_our_page(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as stream:
+        return _OUR_MARK in stream.read(4096)
+
+
 def _page(source: Path) -> str:
     # Imported here, so that --help need not wait for matplotlib.
     from lightning_sdr.experiments.history import HISTORY
@@ -31,19 +40,22 @@ def main(argv: Sequence[str]) -> None:
     parser.add_argument("--output", type=Path, help="the HTML file (default: beside the input)")
     arguments = parser.parse_args(argv)
 
-    from lightning_sdr.experiments.stored import write_text
-
     path: Path = arguments.path
     usual = ("history.json", "results.json")
     candidates = [path / name for name in reversed(usual)] if path.is_dir() else [path]
     source = next((candidate for candidate in candidates if candidate.is_file()), None)
     if source is None:
         problem = f"holds no {' or '.join(usual)}" if path.is_dir() else "does not exist"
-        raise FileNotFoundError(f"{path} {problem}; give the folder that fit or compare printed.")
+        raise RefusalError(f"{path} {problem}; give the folder that fit or compare printed.")
     # Several results files in one folder each get a page of their own.
     stem = "report" if source.name in usual else source.stem
     output: Path = arguments.output or source.with_name(f"{stem}.html")
     if output.suffix != ".html":
         raise RefusalError(f"--output must name an .html file, got {output}.")
-    write_text(output, _page(source))
+    try:
+        check_free(output, replace=_is_our_page)
+        page = _page(source)
+    except PermissionError as error:
+        raise RefusalError(f"Cannot read {error.filename}: {error.strerror}.") from None
+    write_text(output, page, replace=_is_our_page)
     print(f"Report: {output}")

@@ -1,6 +1,7 @@
 """`lightning-sdr predict`: image files in, a CSV of their classes out."""
 
 import csv
+import math
 import sys
 from codecs import getwriter
 from collections.abc import Iterator, Sequence
@@ -11,15 +12,14 @@ import torch
 from rich.console import Console
 from rich.progress import track
 
+from lightning_sdr._errors import RefusalError
+from lightning_sdr._output import check_free, writing
 from lightning_sdr.cli import evaluate
 from lightning_sdr.cli.loading import read_request
 from lightning_sdr.cli.parsers import predict_parser
 from lightning_sdr.cli.printing import print_rows
-from lightning_sdr.cli.run_folders import check_new_file
 from lightning_sdr.cli.trained import Trained, load_trained, own_options
 from lightning_sdr.data.files import EXTENSIONS, images_below
-from lightning_sdr.recipes import ConfigError
-from lightning_sdr.recipes.checkpoints import replacing
 
 _PIXELS_IN_A_BATCH = 2**19
 _MOST_IN_A_BATCH = 128
@@ -32,20 +32,21 @@ def main(argv: Sequence[str]) -> None:
     request = read_request(args)
     if not request.words:
         if options.output:
-            raise ConfigError("--output needs images to label: predict RUN IMAGES --output FILE.")
+            raise RefusalError("--output needs images to label: predict RUN IMAGES --output FILE.")
         evaluate.main("predict", args)
         return
     output: Path | None = options.output and options.output.expanduser()
     if output:
-        check_new_file(output)
+        check_free(output)
     count = sum(1 for _ in _image_paths(request.words))
     trained = load_trained(request)
     output = output or trained.new_folder("predict") / "predictions.csv"
-    unread = _write_rows(trained, _image_paths(request.words), count, output)
+    unlabelled = _write_rows(trained, _image_paths(request.words), count, output)
     print_rows({}, {"checkpoint": request.ckpt_path, "images": count, "predictions": output})
-    if unread:
-        raise ConfigError(
-            f"{unread} of {count} images cannot be read, and have no class in {output}."
+    if unlabelled:
+        raise RefusalError(
+            f"{unlabelled} of {count} images have no class in {output}, as they cannot be read "
+            "or the model gives NaN for them."
         )
 
 
@@ -54,30 +55,30 @@ def _image_paths(places: Sequence[str]) -> Iterator[str]:
         if place.is_dir():
             images = images_below(place)
             if (first := next(images, None)) is None:
-                raise ConfigError(f"{place} holds no images ({', '.join(EXTENSIONS)}).")
+                raise RefusalError(f"{place} holds no images ({', '.join(EXTENSIONS)}).")
             yield first
             yield from images
         elif place.is_file():
             yield str(place)
         else:
-            raise ConfigError(f"{place} is neither an image file nor a folder.")
+            raise RefusalError(f"{place} is neither an image file nor a folder.")
 
 
 def _write_rows(trained: Trained, paths: Iterator[str], count: int, output: Path) -> int:
-    """Return how many images could not be read."""
+    """Return how many images got no class."""
     quiet = trained.config["trainer"]["enable_progress_bar"] is False
     rows = _labelled(trained, paths)
-    unread = 0
-    with replacing(output) as stream:
+    unlabelled = 0
+    with writing(output) as stream:
         table = csv.writer(getwriter("utf-8")(stream, "backslashreplace"))
         table.writerow(["path", "class", "probability"])
         for path, name, probability in track(
             rows, "Predicting", count, console=Console(stderr=True), disable=quiet
         ):
-            unread += not probability
+            unlabelled += not probability
             # Still the file's path, unlike one behind an apostrophe.
             table.writerow([_as_text(path, "./"), _as_text(name, "'"), probability])
-    return unread
+    return unlabelled
 
 
 def _as_text(cell: str, prefix: str) -> str:
@@ -100,10 +101,13 @@ def _labelled(trained: Trained, paths: Iterator[str]) -> Iterator[tuple[str, str
         for image, path in zip(images, batch, strict=True):
             try:
                 image.copy_(card.read(path))
-            except ValueError as error:
+            except RefusalError as error:
                 print("warning:", error, file=sys.stderr)
                 unread.add(path)
         with torch.inference_mode():
             chances, labels = classifier(images.to(device)).max(dim=1)
         for path, label, chance in zip(batch, labels.tolist(), chances.tolist(), strict=True):
-            yield (path, "", "") if path in unread else (path, card.classes[label], f"{chance:.6f}")
+            if path in unread or math.isnan(chance):
+                yield path, "", ""
+            else:
+                yield path, card.classes[label], f"{chance:.6f}"

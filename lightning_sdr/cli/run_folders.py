@@ -8,8 +8,9 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 from lightning.pytorch.utilities import rank_zero_only
 
-from lightning_sdr.recipes import ConfigError, resolve
-from lightning_sdr.recipes.checkpoints import replacing
+from lightning_sdr._errors import RefusalError
+from lightning_sdr._output import clear_leftovers, write_text
+from lightning_sdr.recipes import resolve
 from lightning_sdr.recipes.files import FORMAT_VERSION, Config, dump_config, read_config
 
 CONFIG_FILE = "config.yaml"
@@ -40,14 +41,14 @@ def new_folder(config: Config, name: str) -> Path:
     """Create the next `version_N` of `name`. Other ranks get an unused path."""
     root = str(config["trainer"]["default_root_dir"] or "runs")
     if "://" in root:
-        raise ConfigError(f"trainer.default_root_dir must be a local folder, got {root!r}.")
+        raise RefusalError(f"trainer.default_root_dir must be a local folder, got {root!r}.")
     parent = Path(root).expanduser() / name
     if not is_writer():
         return parent
     try:
         parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        raise ConfigError(
+        raise RefusalError(
             f"Cannot create {parent} ({error.strerror}); choose another --trainer.default_root_dir."
         ) from None
     taken = [path.name.removeprefix("version_") for path in parent.glob("version_*")]
@@ -63,8 +64,7 @@ def new_folder(config: Config, name: str) -> Path:
 
 def write_config(config: Config, folder: Path) -> None:
     if is_writer():
-        with replacing(folder / CONFIG_FILE) as stream:
-            stream.write(dump_config(config).encode())
+        write_text(folder / CONFIG_FILE, dump_config(config))
 
 
 @contextmanager
@@ -77,17 +77,13 @@ def locked(folder: Path) -> Iterator[None]:
     try:
         lock.acquire()
     except Timeout:
-        raise ConfigError(f"Another process is training in {folder}; wait or stop it.") from None
+        raise RefusalError(f"Another process is training in {folder}; wait or stop it.") from None
     except PermissionError as error:
-        raise ConfigError(f"Cannot write to {folder}: {error.strerror}.") from None
+        raise RefusalError(f"Cannot write to {folder}: {error.strerror}.") from None
     try:
+        clear_leftovers(folder)
         yield
     finally:
         with suppress(OSError):  # Windows cannot remove a file that is open.
             Path(lock.lock_file).unlink()
         lock.release()
-
-
-def check_new_file(path: Path) -> None:
-    if path.exists() or path.is_symlink():
-        raise ConfigError(f"{path} exists already; remove it or choose another --output.")

@@ -1,7 +1,13 @@
 """Which of fit, validate, test and predict a model and its data can do."""
 
-from lightning.pytorch.utilities.model_helpers import is_overridden
+import math
+from collections.abc import Mapping
 
+from lightning.pytorch.utilities.model_helpers import is_overridden
+from torch.nn.parameter import is_lazy
+
+from lightning_sdr._errors import RefusalError
+from lightning_sdr.cli.failures import DIVERGED
 from lightning_sdr.data.images import ImageDataModule
 from lightning_sdr.recipes import Run
 
@@ -21,3 +27,13 @@ def has_stage(run: Run, command: str) -> bool:
 
 def note_on_test_data(run: Run) -> str | None:
     return run.data.test_note if isinstance(run.data, ImageDataModule) else None
+
+
+def check_not_diverged(run: Run, metrics: Mapping[str, float]) -> None:
+    """Fail the command if its scores mean nothing. A metric other than a loss may well be NaN."""
+    broken = [name for name, value in metrics.items() if "loss" in name and math.isnan(value)]
+    if run.trainer.world_size == 1:  # A process may hold only a share of the weights.
+        weights = run.model.named_parameters()
+        broken += [name for name, value in weights if not is_lazy(value) and value.isnan().any()]
+    if broken:
+        raise RefusalError(f"{broken[0]} is NaN; {DIVERGED}")

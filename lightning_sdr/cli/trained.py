@@ -11,17 +11,20 @@ from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 from typing_extensions import override
 
-from lightning_sdr.cli.loading import Checkpoint, Request, explaining_a_misfit, read_checkpoint
+from lightning_sdr._errors import RefusalError
+from lightning_sdr.cli.failures import DIVERGED
+from lightning_sdr.cli.loading import Checkpoint, Request, load_weights, read_checkpoint
 from lightning_sdr.cli.run_folders import new_folder
 from lightning_sdr.data.card import DataCard, find_card
 from lightning_sdr.data.images import ImageDataModule
 from lightning_sdr.data.notices import notify
 from lightning_sdr.models.classifier import CLASS_KEY
-from lightning_sdr.noise.deploy import round_as_trained, trained_rules
+from lightning_sdr.models.rounded import round_as_validated
+from lightning_sdr.noise.deploy import trained_rules
 from lightning_sdr.noise.rules.rounding import Rounding
-from lightning_sdr.recipes import ConfigError, describe, resolve
+from lightning_sdr.recipes import describe, resolve
 from lightning_sdr.recipes.building import build_part
-from lightning_sdr.recipes.files import Config, read_config
+from lightning_sdr.recipes.files import Config, class_specs, read_config
 from lightning_sdr.recipes.flags import as_argument, split_arguments
 from lightning_sdr.recipes.resolving import for_checkpoint
 from lightning_sdr.recipes.stacking import is_ours
@@ -50,6 +53,8 @@ class PixelClassifier(nn.Module):
 
 @dataclass(frozen=True)
 class Trained:
+    """The model, `classifier.model`, is in float32, and holds the values that were validated."""
+
     classifier: PixelClassifier
     card: DataCard
     config: Config
@@ -71,18 +76,18 @@ def own_options(parser: ArgumentParser, argv: Sequence[str]) -> tuple[Namespace,
     try:
         options, others = parser.parse_known_args([as_argument(*flag) for flag in flags])
     except ArgumentError as error:
-        raise ConfigError(f"{error}.") from None
+        raise RefusalError(f"{error}.") from None
     return options, [*others, "--", *words]
 
 
 def load_trained(request: Request) -> Trained:
     checkpoint = read_checkpoint(request.ckpt_path)
     if checkpoint is None:
-        raise ConfigError("Give a run's folder, or a checkpoint that is one local file.")
+        raise RefusalError("Give a run's folder, or a checkpoint that is one local file.")
     card = find_card(checkpoint)
     args = _model_args(request, checkpoint) if card else request.args
     if not (card or request.run_config or request.names_model):
-        raise ConfigError(
+        raise RefusalError(
             f"{request.ckpt_path} does not record its classes and preprocessing; give its run's "
             "folder, or add --config with that run's config.yaml."
         )
@@ -91,15 +96,14 @@ def load_trained(request: Request) -> Trained:
     model: LightningModule = build_part(for_checkpoint(config, card), "model")
     model.configure_model()
     model.on_load_checkpoint(checkpoint)
-    with explaining_a_misfit(request.ckpt_path):
-        model.load_state_dict(checkpoint["state_dict"])
+    load_weights(model, str(request.ckpt_path), checkpoint)
     _check_records_rounding(request, checkpoint)
-    rounded = round_as_trained(model.float(), checkpoint)
+    rounded = round_as_validated(model.float(), checkpoint)
     named = request.run_config or request.names_model
     name = describe(request.args).name if named else Path(str(request.ckpt_path)).stem
     classifier = PixelClassifier(model, card).eval()
     trained = Trained(classifier, card, config, name, rounded, trained_rules(checkpoint))
-    _check_gives_logits(trained)
+    _check_gives_logits(trained, str(request.ckpt_path))
     return trained
 
 
@@ -114,26 +118,32 @@ def _model_args(request: Request, checkpoint: Checkpoint) -> list[str]:
         public = {name: value for name, value in arguments.items() if not name.startswith("_")}
         model = {"class_path": checkpoint[CLASS_KEY], "init_args": public}
     else:
-        raise ConfigError(
+        raise RefusalError(
             f"{request.ckpt_path} is of your own model; give its run's folder, or add --model."
         )
     return [f"--config={json.dumps({'model': model}, ensure_ascii=False)}", *request.flags]
 
 
 def _check_records_rounding(request: Request, checkpoint: Checkpoint) -> None:
-    if "callbacks" not in checkpoint and request.run_config:
-        rule = (read_config(request.run_config).get("weight_noise") or {}).get("rule") or {}
-        if rule.get("class_path", "").endswith(".Rounding"):
-            raise ConfigError(
-                f"{request.ckpt_path} holds weights only, without the grid that they were trained "
-                "for; give the run's last.ckpt, or save without save_weights_only."
-            )
+    if "callbacks" in checkpoint:
+        return
+    if not request.run_config:
+        notify(f"{request.ckpt_path} does not say if it was trained for rounding; none is done.")
+    elif _names_rounding(read_config(request.run_config)):
+        raise RefusalError(
+            f"{request.ckpt_path} holds weights only, without the grid that they were trained "
+            "for; give the run's last.ckpt."
+        )
+
+
+def _names_rounding(config: Config) -> bool:
+    return any(str(spec["class_path"]).endswith(".Rounding") for spec in class_specs(config))
 
 
 def _card_from_training_data(config: Config) -> DataCard:
     data = build_part(config, "data") if config["data"] else None
     if not isinstance(data, ImageDataModule):
-        raise ConfigError(
+        raise RefusalError(
             "This run does not say how to read an image, as it used none of the image "
             "DataModules in lightning_sdr.data."
         )
@@ -144,14 +154,17 @@ def _card_from_training_data(config: Config) -> DataCard:
 
 
 @torch.no_grad()
-def _check_gives_logits(trained: Trained) -> None:
+def _check_gives_logits(trained: Trained, path: str) -> None:
     model, expected = trained.classifier.model, (2, trained.card.num_classes)
+    images = trained.blank_images(2).random_(generator=torch.Generator().manual_seed(0))
     got: object = "nothing"
     if type(model).forward is not LightningModule.forward:
-        output = model(trained.blank_images(2).float())
+        output = model(trained.card.normalizer(images))
         got = tuple(output.shape) if isinstance(output, Tensor) else type(output).__name__
     if got != expected:
-        raise ConfigError(
+        raise RefusalError(
             f"{type(model).__name__}.forward must turn 2 images into logits of shape {expected}, "
             f"but gives {got}."
         )
+    if output.softmax(dim=1).isnan().any():
+        raise RefusalError(f"The model in {path} gives NaN; {DIVERGED}")

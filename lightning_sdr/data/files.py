@@ -3,6 +3,7 @@
 import os
 import unicodedata
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from lightning_sdr._errors import RefusalError
@@ -17,6 +18,21 @@ _LITTER = ("__MACOSX", "__pycache__", "@eaDir", "lost+found", "$RECYCLE.BIN")
 Entry = os.DirEntry[str]
 
 
+class MissingFileError(RefusalError, FileNotFoundError):
+    """A refusal that a config can wait out, since its files may be on another machine."""
+
+
+@contextmanager
+def reading() -> Iterator[None]:
+    """Refuse a file or folder that the system will not let us read."""
+    try:
+        yield
+    except OSError as error:
+        if error.filename is None:
+            raise
+        raise RefusalError(f"Cannot read {error.filename}: {error.strerror}.") from None
+
+
 def name_of(entry: Entry) -> str:
     # macOS and Linux spell an accented letter with different code points.
     return unicodedata.normalize("NFC", entry.name)
@@ -29,17 +45,19 @@ def broken_link(entry: Entry) -> str | None:
     return None
 
 
+@reading()
 def visible_entries(folder: str | Path) -> list[Entry]:
     with os.scandir(folder) as entries:
         shown = [e for e in entries if not e.name.startswith(".") and e.name not in _LITTER]
     return sorted(shown, key=name_of)
 
 
+@reading()
 def entries_of(folder: str | Path) -> list[Entry]:
     """Refuse a broken link, as it may stand for any number of images."""
     entries = visible_entries(folder)
     if problem := next(filter(None, map(broken_link, entries)), None):
-        raise FileNotFoundError(f"{problem}; mend or remove it.")
+        raise MissingFileError(f"{problem}; mend or remove it.")
     return entries
 
 

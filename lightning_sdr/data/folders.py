@@ -11,11 +11,13 @@ from lightning_sdr.data.examples import Examples
 from lightning_sdr.data.files import (
     EXTENSIONS,
     Entry,
+    MissingFileError,
     broken_link,
     entries_of,
     images_below,
     is_image,
     name_of,
+    reading,
     visible_entries,
 )
 from lightning_sdr.data.notices import notify
@@ -39,14 +41,15 @@ class Layout:
     test_note: str | None
 
 
+@reading()
 def find_layout(root: Path) -> Layout:
     if not root.is_dir():
-        raise FileNotFoundError(f"root {root} is not a folder.")
+        raise MissingFileError(f"root {root} is not a folder.")
     entries = visible_entries(root)
     found = {split: path for split in _SPLIT_NAMES if (path := _split_folder(split, entries))}
     if "train" not in found or len(found) == 1:
         present = ", ".join(entry.name for entry in entries[:5]) or "nothing"
-        raise FileNotFoundError(
+        raise MissingFileError(
             f"root {root} must hold train/<class>/ and test/<class>/ or val/<class>/, "
             f"but holds {present}."
         )
@@ -70,7 +73,7 @@ def find_layout(root: Path) -> Layout:
 def _split_folder(split: str, entries: list[Entry]) -> Path | None:
     named = [entry for entry in entries if entry.name.strip().lower() in _SPLIT_NAMES[split]]
     if problem := next(filter(None, map(broken_link, named)), None):
-        raise FileNotFoundError(f"{problem}; mend or remove it.")
+        raise MissingFileError(f"{problem}; mend or remove it.")
     folders = [entry for entry in named if entry.is_dir()]
     folders = [entry for entry in folders if entry.name == split] or folders
     if len(folders) > 1:
@@ -132,6 +135,7 @@ def _list_split(folder: Path, classes: list[str], *, whole: bool) -> Examples[tu
     return Examples(tuple(paths), torch.tensor(labels))
 
 
+@reading()
 def list_images(layout: Layout) -> Listing:
     listing = {
         split: _list_split(folder, layout.classes, whole=split == "train")

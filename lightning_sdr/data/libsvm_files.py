@@ -4,7 +4,6 @@ import bz2
 import gzip
 import hashlib
 import io
-import tempfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -20,6 +19,8 @@ from scipy.sparse import csr_matrix
 from sklearn.datasets import load_svmlight_file
 
 from lightning_sdr._errors import RefusalError
+from lightning_sdr._output import WriteError, staging
+from lightning_sdr.data.files import MissingFileError, reading
 from lightning_sdr.data.limits import MAX_FEATURES
 
 _OPENERS: dict[str, Callable[..., IO[Any]]] = {".gz": gzip.open, ".bz2": bz2.open}
@@ -50,10 +51,11 @@ class _NumberedLines(io.RawIOBase):
             yield line.encode()
 
 
+@reading()
 def read_libsvm(path: Path, max_features: int) -> SparseExamples:
     """Return a file's examples, with feature index i in column i. Callers must not change them."""
     if not path.is_file():
-        raise FileNotFoundError(f"There is no LIBSVM file at {path}.")
+        raise MissingFileError(f"There is no LIBSVM file at {path}.")
     with path.open("rb") as stream:
         return _parse(path, max_features, hashlib.file_digest(stream, "sha256").digest())
 
@@ -100,15 +102,14 @@ def _parse(path: Path, max_features: int, _contents_digest: bytes) -> SparseExam
 def download_bz2(url: str, target: Path) -> None:
     """Fetch `url`. `target` appears only once the whole archive has arrived."""
     try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".partial-", dir=target.parent) as folder:
-            partial = Path(folder, "download")
+        with staging(target, replace=True) as partial:
             torch.hub.download_url_to_file(url, str(partial))
             # A dropped connection or a proxy's error page looks like success until it is unpacked.
             with bz2.open(partial) as archive:
                 archive.seek(0, io.SEEK_END)
-            partial.replace(target)
+    except WriteError:
+        raise
     except (OSError, EOFError, HTTPException) as error:
-        raise OSError(
+        raise MissingFileError(
             f"Could not download {url} ({error}); try again, or save that file as {target}."
         ) from None

@@ -14,6 +14,7 @@ from typing_extensions import override
 
 from lightning_sdr.data.cache import Decoded, cached
 from lightning_sdr.data.examples import Examples
+from lightning_sdr.data.files import MissingFileError
 from lightning_sdr.data.in_memory import InMemoryDataModule
 
 
@@ -48,7 +49,7 @@ class _TorchvisionDataModule(InMemoryDataModule):
             return self._open_both(self.root)
         except (OSError, RuntimeError, EOFError, HTTPException, zlib.error) as error:
             cause = " ".join(str(error).split())
-            raise FileNotFoundError(
+            raise MissingFileError(
                 f"Could not download or read {self._dataset.__name__} ({cause}); download "
                 f"{', '.join(self._urls())} yourself into "
                 f"{(self.root / self._download_folder).absolute()}."

@@ -1,11 +1,6 @@
 """Fair comparisons of training methods, with verdicts and advice."""
 
-from typing import TYPE_CHECKING
+import lazy_loader
 
-if TYPE_CHECKING:
-    from lightning_sdr.experiments.comparison import Comparison as Comparison
-    from lightning_sdr.experiments.comparison import compare as compare
-else:
-    from lightning_sdr._lazy import lazy_exports
-
-    __all__, __getattr__, __dir__ = lazy_exports(__name__)
+# The names are listed in __init__.pyi, and each is imported when it is first used.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

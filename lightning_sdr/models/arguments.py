@@ -2,7 +2,7 @@
 
 from lightning_sdr._checks import check_integer, check_number
 from lightning_sdr._errors import RefusalError
-from lightning_sdr.data.limits import MAX_IMAGE_SIZE
+from lightning_sdr.data.limits import MAX_IMAGE_SIZE, check_memory
 
 MAX_DEPTH = 2000
 MAX_WIDTH = 65_536
@@ -26,3 +26,4 @@ def check_weight_count(count: float, settings: str) -> None:
             f"The network would have about {count:,.0f} weights, above the limit of "
             f"{MAX_WEIGHTS:,}; lower {settings}."
         )
+    check_memory(4 * count, "The network", f"lower {settings}")

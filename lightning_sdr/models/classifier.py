@@ -3,22 +3,30 @@
 import math
 from collections.abc import Sequence
 from numbers import Integral, Real
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import torch
 from lightning.pytorch import LightningModule
+from lightning.pytorch.utilities import rank_zero_warn
 from lightning.pytorch.utilities.types import OptimizerLRSchedulerConfig
 from torch import Tensor, nn
 from torch.nn import functional
 from typing_extensions import override
 
 from lightning_sdr._checks import check_number
+from lightning_sdr._errors import RefusalError
 from lightning_sdr._seeding import derive_seed, seeded_global_generator
-from lightning_sdr.callbacks.internals import batches_done, datamodule_of
+from lightning_sdr.callbacks.internals import batches_done, callbacks_of, datamodule_of
 from lightning_sdr.data.card import DataCard, find_card
 from lightning_sdr.data.images import ImageDataModule
 from lightning_sdr.data.progress import SavedSeed
+from lightning_sdr.models.rounded import (
+    record_rounding,
+    round_as_validated,
+    rounding_callbacks,
+)
 from lightning_sdr.models.scores import Scores
+from lightning_sdr.noise.deploy import trained_rules
 
 _SEED_KEY = "dropout_seed"
 # With the hyperparameters, it lets a checkpoint be used without its run's config.
@@ -60,6 +68,29 @@ class ImageClassifier(LightningModule):
         self.test_scores = Scores(num_classes, top5=self._top5)
         self._seed = SavedSeed()
         self._card: DataCard | None = None
+        # A checkpoint whose weights are being loaded, and are still to be rounded.
+        self._unrounded: dict[str, Any] | None = None
+
+    @classmethod
+    @override
+    def load_from_checkpoint(cls, *args: Any, rounded: bool = True, **kwargs: Any) -> Self:
+        """Load as Lightning does. Weights trained with `Rounding` are rounded as in validation.
+
+        Args:
+            rounded: False keeps the exact weights, to train on or to round to another width.
+        """
+        model = super().load_from_checkpoint(*args, **kwargs)
+        if rounded:
+            model._round_loaded()
+        model._unrounded = None
+        return model
+
+    def _round_loaded(self) -> None:
+        checkpoint, self._unrounded = self._unrounded, None
+        if checkpoint:
+            round_as_validated(self, checkpoint)
+
+    on_validation_start = on_test_start = on_predict_start = _round_loaded
 
     @override
     def forward(self, images: Tensor) -> Tensor:
@@ -144,6 +175,7 @@ class ImageClassifier(LightningModule):
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint[_SEED_KEY] = self._seed.state_dict()
         checkpoint[CLASS_KEY] = f"{type(self).__module__}.{type(self).__qualname__}"
+        record_rounding(checkpoint, callbacks_of(self.trainer))
         saved = checkpoint.get(self.CHECKPOINT_HYPER_PARAMS_KEY, {})
         saved.update({name: _primitive(value) for name, value in saved.items()})
 
@@ -152,6 +184,16 @@ class ImageClassifier(LightningModule):
         self._card = find_card(checkpoint)
         if _SEED_KEY in checkpoint:
             self._seed.load_state_dict(checkpoint[_SEED_KEY])
+        self._unrounded = None
+        # A fit goes on from the exact weights, and a callback rounds for itself.
+        trainer = self._trainer
+        if trainer and (trainer.state.fn == "fit" or rounding_callbacks(callbacks_of(trainer))):
+            return
+        try:
+            if trained_rules(checkpoint):
+                self._unrounded = {key: checkpoint[key] for key in ("callbacks", "state_dict")}
+        except RefusalError as error:  # The user needs the model to round it.
+            rank_zero_warn(str(error))
 
 
 def _widened(logits: Tensor) -> Tensor:

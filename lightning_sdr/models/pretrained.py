@@ -10,8 +10,10 @@ from lightning.pytorch.utilities.types import OptimizerLRSchedulerConfig
 from torch import nn
 from typing_extensions import override
 
+from lightning_sdr._archives import check_intact
 from lightning_sdr._checks import check_number
 from lightning_sdr.data.backbones import find_backbone, import_timm
+from lightning_sdr.data.files import MissingFileError
 from lightning_sdr.models.arguments import check_network_arguments
 from lightning_sdr.models.classifier import ImageClassifier
 
@@ -23,7 +25,8 @@ _CLASSIFIER_PACE = 10
 def _features(name: str, weights: bool | str, **options: Any) -> Any:
     if isinstance(weights, str):
         if not Path(weights).expanduser().is_file():
-            raise FileNotFoundError(f"weights must be true, false or a file, got {weights!r}.")
+            raise MissingFileError(f"weights must be true, false or a file, got {weights!r}.")
+        check_intact(Path(weights).expanduser())
         options["pretrained_cfg_overlay"] = {"file": str(Path(weights).expanduser())}
     timm = import_timm()
     try:
@@ -32,7 +35,7 @@ def _features(name: str, weights: bool | str, **options: Any) -> Any:
         if not weights:
             raise
         source = weights if isinstance(weights, str) else "the Hugging Face hub"
-        raise OSError(
+        raise MissingFileError(
             f"Cannot load the weights of {name} from {source} ({' '.join(str(error).split()):.200}"
             "); `weights` can name a copy of its model.safetensors."
         ) from None

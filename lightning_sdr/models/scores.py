@@ -40,9 +40,13 @@ class Scores(nn.Module):
         return [(name, child) for name, child in self.named_children() if isinstance(child, Metric)]
 
     def add(self, logits: Tensor, labels: Tensor) -> None:
+        self.loss.update(logits, labels)
+        # A row with NaN names no class, but would be taken for the first. Rank its label last.
+        wrong = torch.zeros_like(logits).scatter_(1, labels[:, None], -1)
+        logits = torch.where(logits.isnan().any(1, keepdim=True), wrong, logits)
         for _, metric in self.metrics():
             # A process may get no examples, and the accuracies cannot take an empty batch.
-            if len(labels) > 0 or metric is self.loss:
+            if len(labels) > 0 and metric is not self.loss:
                 metric.update(logits, labels)
 
     def reset(self) -> None:

@@ -1,6 +1,7 @@
 """Reading and writing config files."""
 
 import io
+from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any, cast
 
@@ -9,7 +10,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from lightning_sdr._checks import check_version
-from lightning_sdr.recipes.errors import ConfigError
+from lightning_sdr._errors import RefusalError
 from lightning_sdr.recipes.packaged import packaged_paths as packaged_paths
 from lightning_sdr.recipes.yaml_limits import check_size
 
@@ -24,6 +25,15 @@ def model_class(config: Config) -> str | None:
     return model.get("class_path") if isinstance(model, dict) else model
 
 
+def class_specs(value: Any) -> Iterator[Config]:
+    """Yield each mapping within `value` that has a `class_path`."""
+    if isinstance(value, dict) and "class_path" in value:
+        yield value
+    if isinstance(value, dict | list):
+        for inner in list(value.values() if isinstance(value, dict) else value):
+            yield from class_specs(inner)
+
+
 def read_config(path: Path) -> Config:
     """Return a YAML file's mapping, with its interpolations still unresolved."""
     try:
@@ -31,11 +41,11 @@ def read_config(path: Path) -> Config:
             # A pipe, such as the shell's <(...), can be read only once.
             content = stream.read(_MAX_MIB * 2**20 + 1)
         if len(content) > _MAX_MIB * 2**20:
-            raise ConfigError(f"The config {path} is larger than the limit of {_MAX_MIB} MiB.")
+            raise RefusalError(f"The config {path} is larger than the limit of {_MAX_MIB} MiB.")
         return _load(io.BytesIO(content), str(path))
     except OSError as error:
         reason = error.strerror or "it must hold `key: value` lines"
-        raise ConfigError(f"Cannot read the config {path}: {reason}.") from None
+        raise RefusalError(f"Cannot read the config {path}: {reason}.") from None
 
 
 def parse_config(text: str) -> Config:
@@ -49,20 +59,17 @@ def _load(stream: IO[Any], source: str) -> Config:
         config = OmegaConf.to_container(OmegaConf.load(stream))
     except yaml.MarkedYAMLError as error:
         line = f" at line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise ConfigError(f"{source} is not valid YAML{line}: {error.problem}.") from None
+        raise RefusalError(f"{source} is not valid YAML{line}: {error.problem}.") from None
     except yaml.YAMLError:
-        raise ConfigError(f"{source} is not UTF-8 text; save it as UTF-8.") from None
+        raise RefusalError(f"{source} is not UTF-8 text; save it as UTF-8.") from None
     except OmegaConfBaseException as error:
         reason = str(error).splitlines()[0]
-        raise ConfigError(f"{source} has a bad value at {error.full_key}: {reason}.") from None
+        raise RefusalError(f"{source} has a bad value at {error.full_key}: {reason}.") from None
     except RecursionError:
-        raise ConfigError(f"{source} has too deep a nesting of interpolations.") from None
+        raise RefusalError(f"{source} has too deep a nesting of interpolations.") from None
     if not isinstance(config, dict):
-        raise ConfigError(f"{source} must hold `key: value` lines, not a list.")
-    try:
-        check_version(source, config.pop("format_version", FORMAT_VERSION), FORMAT_VERSION)
-    except ValueError as error:
-        raise ConfigError(str(error)) from None
+        raise RefusalError(f"{source} must hold `key: value` lines, not a list.")
+    check_version(source, config.pop("format_version", FORMAT_VERSION), FORMAT_VERSION)
     return cast(Config, config)
 
 

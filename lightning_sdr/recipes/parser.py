@@ -1,27 +1,28 @@
 """LightningCLI's parser with our keys, and its complaints cut to one sentence."""
 
 import sys
-import traceback
 from argparse import ArgumentError
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, reduce
-from operator import or_
+from operator import call, or_
 from pathlib import Path
-from typing import get_args
+from typing import Any, get_args
 
+from jsonargparse import Namespace
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.cli import LightningArgumentParser
 from omegaconf.errors import OmegaConfBaseException
 
 import lightning_sdr
+from lightning_sdr._errors import RefusalError
 from lightning_sdr.callbacks.evolutional_dropout import EvolutionalDropoutCallback
 from lightning_sdr.callbacks.stochastic_delta_rule import StochasticDeltaRule
 from lightning_sdr.callbacks.weight_noise import WeightNoiseCallback
 from lightning_sdr.noise.rules.base import NoiseRule
-from lightning_sdr.recipes.errors import ConfigError, causes, raising_package
-from lightning_sdr.recipes.messages import one_sentence
+from lightning_sdr.recipes.files import Config
+from lightning_sdr.recipes.mistakes import find_mistake
 
 METHODS = {
     "sdr": StochasticDeltaRule,
@@ -58,6 +59,12 @@ def _parser() -> LightningArgumentParser:
     )
     parser.add_argument("--ckpt_path", type=str | None, help="A checkpoint to resume or evaluate.")
     parser.add_argument(
+        "--start_from",
+        type=str | None,
+        help="For fit: a run or checkpoint whose weights a new run starts from. Given first, it "
+        "also stands for that run's config.",
+    )
+    parser.add_argument(
         "--seed_everything", type=bool | int, default=0, help="The run's seed, or false for none."
     )
     parser.add_lightning_class_args(Trainer, "trainer")
@@ -68,7 +75,7 @@ def _parser() -> LightningArgumentParser:
         parser.add_class_arguments(callback, key, instantiate=False, skip={"rule"})
     # Not required, as it would then be with the key absent too.
     parser.add_subclass_arguments(NoiseRule, "weight_noise.rule", required=False)
-    for name in dir(lightning_sdr):
+    for name in lightning_sdr.__all__:
         getattr(lightning_sdr, name)  # Only an imported class is found by its short name.
     parser.add_optimizer_args()
     parser.add_lr_scheduler_args()
@@ -76,25 +83,46 @@ def _parser() -> LightningArgumentParser:
 
 
 @contextmanager
-def parsing() -> Iterator[LightningArgumentParser]:
-    """Yield the parser, with the working directory importable and its errors made short."""
+def parsing(given: Sequence[str] | Config) -> Iterator[LightningArgumentParser]:
+    """Yield the parser, with the working directory importable and its errors made short.
+
+    Args:
+        given: The arguments or the config that the block parses.
+    """
     if str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))
     try:
         yield _parser()
     except OmegaConfBaseException as error:
         key = str(error.full_key).replace(".init_args", "")
-        raise ConfigError(f"Cannot resolve {key}: {str(error).splitlines()[0]}.") from None
+        raise RefusalError(f"Cannot resolve {key}: {str(error).splitlines()[0]}.") from None
     except ArgumentError as error:
-        for cause in reversed(list(causes(error))):
-            frames = traceback.walk_tb(cause.__traceback__)
-            importing = any(frame.f_code.co_name == "<module>" for frame, _ in frames)
-            if importing or isinstance(cause, SyntaxError):
-                raise cause from None  # A user's module failed while it was imported.
-        raise ConfigError(one_sentence(str(error), _parser())) from None
-    except ValueError as error:
-        # What a constructor raises comes wrapped in a complaint about types.
-        own = next((c for c in causes(error) if raising_package(c) != "jsonargparse"), error)
-        if isinstance(own, MisconfigurationException):
-            raise ConfigError(" ".join(str(own).split())) from None
-        raise own from None
+        report = " ".join(str(error).split())
+    else:
+        return
+    # Outside the handler, so that the traceback of a user's broken module stands alone.
+    raise RefusalError(find_mistake(given, _parser()) or report)
+
+
+def instantiate(parsed: Namespace, make: Callable[..., Any] = call, **options: Any) -> Namespace:
+    """Make the objects in `parsed`, each by `make(cls, *args, **kwargs)`."""
+    failures: list[Exception] = []
+
+    def noting_failures(cls: type, /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return make(cls, *args, **kwargs)
+        except Exception as error:
+            lightnings = cls.__module__.startswith("lightning.")
+            refused = lightnings and isinstance(error, ValueError | MisconfigurationException)
+            failures.append(RefusalError(" ".join(str(error).split())) if refused else error)
+            raise
+
+    try:
+        made: Namespace = _parser().instantiate(
+            parsed, instantiators=[(noting_failures, object, True)], **options
+        )
+        return made
+    except Exception:
+        if not failures:
+            raise
+    raise failures[0]  # The parser has wrapped it in a complaint about types.

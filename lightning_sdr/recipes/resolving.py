@@ -7,10 +7,10 @@ import yaml
 from jsonargparse import Namespace
 from omegaconf import OmegaConf
 
+from lightning_sdr._errors import RefusalError
 from lightning_sdr.data.card import DataCard
-from lightning_sdr.recipes.errors import ConfigError
 from lightning_sdr.recipes.files import FORMAT_VERSION, Config
-from lightning_sdr.recipes.parser import parsing
+from lightning_sdr.recipes.parser import instantiate, parsing
 from lightning_sdr.recipes.stacking import METHOD_KEYS, NO_RULE, Stack, is_ours
 
 _SET_BY_DATA = ("num_classes", "in_channels", "image_size")
@@ -25,12 +25,12 @@ def resolve(args: Sequence[str], *, allow_missing: bool = False, read_data: bool
     Without `read_data`, the model is not sized for the data, as a checkpoint's card will size it.
     """
     stack = Stack(args)
-    with parsing() as parser:
+    with parsing(stack.parser_args()) as parser:
         parsed = parser.parse_args(stack.parser_args())
         dumped = yaml.safe_load(parser.dump(parsed, format="yaml", skip_unset=False))
     config: Config = {"format_version": FORMAT_VERSION} | dumped
     if not config.get("model"):
-        raise ConfigError(
+        raise RefusalError(
             "No model was given; name a recipe (--config quickstart) or a class (--model my.Net)."
         )
     config.setdefault("data", None)
@@ -38,8 +38,8 @@ def resolve(args: Sequence[str], *, allow_missing: bool = False, read_data: bool
         if key not in stack.methods:
             config[key] = None
     if config["weight_noise"] and not config["weight_noise"].get("rule"):
-        raise ConfigError(NO_RULE)
-    for key in ("ckpt_path", "optimizer", "lr_scheduler", "weight_noise"):
+        raise RefusalError(NO_RULE)
+    for key in ("ckpt_path", "start_from", "optimizer", "lr_scheduler", "weight_noise"):
         if config.get(key) is None:
             config.pop(key, None)
     if config["seed_everything"] is True:
@@ -48,7 +48,7 @@ def resolve(args: Sequence[str], *, allow_missing: bool = False, read_data: bool
     missing = sorted(OmegaConf.missing_keys(config))
     if missing and not allow_missing:
         flag = missing[0].replace(".init_args", "")
-        raise ConfigError(f"{flag} is required; add --{flag} VALUE after the last --config.")
+        raise RefusalError(f"{flag} is required; add --{flag} VALUE after the last --config.")
     if is_ours(config["model"]["class_path"]):
         _check_dropout_has_a_rate(config)
         _share_backbone(config, parsed, stack)
@@ -69,6 +69,7 @@ def resolve(args: Sequence[str], *, allow_missing: bool = False, read_data: bool
 def for_checkpoint(config: Config, card: DataCard | None) -> Config:
     """Return `config` with a model of the card's size, and no download of weights to replace."""
     config = deepcopy(config)
+    config.pop("start_from", None)
     if is_ours(config["model"]["class_path"]):
         arguments = config["model"].get("init_args", {})
         changes = {name: getattr(card, name) for name in _SET_BY_DATA} if card else {}
@@ -84,7 +85,7 @@ def _share_backbone(config: Config, parsed: Namespace, stack: Stack) -> None:
         return
     for flag in ("--data.normalization", "--data.backbone"):
         if flag in stack.short_flags:
-            raise ConfigError(f"{flag} follows --model.backbone, {backbone}; leave it out.")
+            raise RefusalError(f"{flag} follows --model.backbone, {backbone}; leave it out.")
     config["data"]["init_args"]["backbone"] = parsed["data.init_args.backbone"] = backbone
 
 
@@ -94,14 +95,13 @@ def _copy_counts(config: Config, parsed_data: Namespace, stack: Stack) -> None:
     names = [name for name in _SET_BY_DATA if name in arguments]
     if not names:
         return
-    with parsing() as parser:
-        data = parser.instantiate(Namespace(data=parsed_data), instantiate_groups=False)["data"]
+    data = instantiate(Namespace(data=parsed_data), instantiate_groups=False)["data"]
     for name in names:
         count = getattr(data, name, None)
         if not isinstance(count, int):
             continue
         if f"--model.{name}" in stack.short_flags and arguments[name] != count:
-            raise ConfigError(
+            raise RefusalError(
                 f"--model.{name} is {arguments[name]}, but the data's is {count}; leave it out."
             )
         arguments[name] = count
@@ -111,7 +111,7 @@ def _check_dropout_has_a_rate(config: Config) -> None:
     settings = config["evolutional_dropout"]
     rate = config["model"].get("init_args", {}).get("dropout")
     if settings and settings["p"] is None and rate == 0:
-        raise ConfigError(
+        raise RefusalError(
             "Evolutional dropout would do nothing, as the model's dropout rate is 0; "
             "set --model.dropout."
         )

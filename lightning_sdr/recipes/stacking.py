@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lightning_sdr.recipes.errors import ConfigError, UnsuitedOverlayError, suggestion
+from lightning_sdr._errors import RefusalError
+from lightning_sdr.recipes.errors import suggestion
 from lightning_sdr.recipes.files import Config, dump_config, model_class, parse_config, read_config
 from lightning_sdr.recipes.flags import as_argument, split_arguments
 from lightning_sdr.recipes.packaged import PRETRAINED, overlay_names, packaged_paths
@@ -53,7 +54,7 @@ class Stack:
         words, flags = split_arguments(args)
         if words:
             meant = f"--{words[0]}" if "=" in words[0] else f"--config {words[0]}"
-            raise ConfigError(f"Unexpected argument {words[0]!r}; did you mean {meant}?")
+            raise RefusalError(f"Unexpected argument {words[0]!r}; did you mean {meant}?")
         self.short_flags = {flag.replace(".init_args", "") for flag, _ in flags}
         self._common: list[str] = []
         self._model: str | None = None
@@ -83,7 +84,7 @@ class Stack:
 
     def _add_config(self, value: str | None) -> None:
         if not value:
-            raise ConfigError("--config needs a packaged config's name or a YAML file's path.")
+            raise RefusalError("--config needs a packaged config's name or a YAML file's path.")
         if value.startswith("{"):
             self._add_mapping(parse_config(value), value)
             return
@@ -96,14 +97,14 @@ class Stack:
             self._add_overlay(path.stem)
             return
         if not config:
-            raise ConfigError(f"The config {value} is empty.")
+            raise RefusalError(f"The config {value} is empty.")
         if config.get("overlays") and model_class(config):
             if self._recipe:
-                raise ConfigError(f"{self._recipe} and {value} are both recipes; give only one.")
+                raise RefusalError(f"{self._recipe} and {value} are both recipes; give only one.")
             self._recipe = value
         if self._overlays and (config.get("overlays") or (model_class(config) and not self._model)):
             overlay = self._overlays[-1]
-            raise ConfigError(f"The overlay {overlay} must come after its recipe, {value}.")
+            raise RefusalError(f"The overlay {overlay} must come after its recipe, {value}.")
         saved_run = path.name == "config.yaml" and path.absolute().parent.match("version_*")
         self.names.append(path.absolute().parents[1].name if saved_run else path.stem)
         self._add_mapping(config, value)
@@ -112,7 +113,7 @@ class Stack:
         if name != PRETRAINED or self._model:
             self._check_suited(name)
         if name in _RULE_OVERLAYS and set(_RULE_OVERLAYS) <= {name, *self._overlays}:
-            raise ConfigError("rounding and analog both set weight_noise.rule; give only one.")
+            raise RefusalError("rounding and analog both set weight_noise.rule; give only one.")
         self.names.append(name)
         if name in overlay_names():
             config = read_config(packaged_paths()[name])
@@ -133,12 +134,12 @@ class Stack:
         if name in self.extras["overlays"] or name in (suited := self.suited_overlays()):
             return
         if self._model is None:
-            raise UnsuitedOverlayError(f"The overlay {name} must come after its recipe.")
+            raise RefusalError(f"The overlay {name} must come after its recipe.")
         if self._recipe and is_ours(self._model):
-            raise UnsuitedOverlayError(
+            raise RefusalError(
                 f"The overlay {name} does not suit {self._recipe}, which takes {', '.join(suited)}."
             )
-        raise UnsuitedOverlayError(
+        raise RefusalError(
             f"The overlay {name} does not know which arguments of {self._model} to set; "
             f"give them in your config under `overlays: {{{name}: ...}}`."
         )
@@ -180,16 +181,16 @@ class Stack:
         check_flag_size(flag, value)
         argument = as_argument(flag, value)
         if key == "print_config":
-            raise ConfigError("--print_config takes no value, and always prints everything.")
+            raise RefusalError("--print_config takes no value, and always prints everything.")
         if value is None and option and not option.endswith("help"):
-            raise ConfigError(f"{flag} needs a value.")
+            raise RefusalError(f"{flag} needs a value.")
         if key not in METHOD_KEYS:
             if flag in ("--model", "--model.class_path"):
                 self._model = value
             self._common.append(argument)
         elif not option:
             if value is None:
-                raise ConfigError(
+                raise RefusalError(
                     f"{flag} needs a value; did you mean --config {METHOD_KEYS[key]}?"
                 )
             self._add_mapping(parse_config(f"{key}: {value}"), flag)
@@ -198,7 +199,7 @@ class Stack:
                 self._check_suited(METHOD_KEYS[key])
             args = self.methods.setdefault(key, [])
             if option.startswith("rule.") and not (args or option.endswith(("class_path", "help"))):
-                raise ConfigError(NO_RULE)
+                raise RefusalError(NO_RULE)
             other = f"--{key}.{_OTHER_CADENCE.get(option)}"
             # Two cadence flags contradict each other, which the callback reports.
             if option in _OTHER_CADENCE and value != "null" and other not in self.short_flags:
@@ -211,10 +212,10 @@ def _find(value: str) -> Path:
     if path.exists():
         return path
     hint = suggestion(path.stem, packaged_paths(), "`lightning-sdr configs` lists the names.")
-    raise ConfigError(f"{value!r} is neither a packaged config nor a file; {hint}")
+    raise RefusalError(f"{value!r} is neither a packaged config nor a file; {hint}")
 
 
 def _mapping(value: Any, key: str, source: str) -> Config:
     if value is None or isinstance(value, dict):
         return dict(value or {})
-    raise ConfigError(f"{key} in {source} must hold `key: value` lines, got {value!r}.")
+    raise RefusalError(f"{key} in {source} must hold `key: value` lines, got {value!r}.")

@@ -4,7 +4,7 @@ from typing import IO, Any
 
 import yaml
 
-from lightning_sdr.recipes.errors import ConfigError
+from lightning_sdr._errors import RefusalError
 
 MAX_NESTING = 32
 MAX_VALUES = 10_000
@@ -26,7 +26,7 @@ def check_size(stream: IO[Any] | str, source: str) -> None:
             anchors[anchor] = values - before, deepest - len(opened)
         elif isinstance(event, yaml.AliasEvent):
             if any(event.anchor == anchor for anchor, _, _ in opened):
-                raise ConfigError(f"{source} has an alias inside its own anchor, {event.anchor}.")
+                raise RefusalError(f"{source} has an alias inside its own anchor, {event.anchor}.")
             size, levels = anchors.get(event.anchor, (1, 0))
             deepest += levels
         elif isinstance(event, yaml.ScalarEvent):
@@ -35,14 +35,14 @@ def check_size(stream: IO[Any] | str, source: str) -> None:
         if opened:
             opened[-1] = (*opened[-1][:2], max(opened[-1][2], deepest))
         if deepest > MAX_NESTING:
-            raise ConfigError(f"{source} has nesting beyond the limit of {MAX_NESTING} levels.")
+            raise RefusalError(f"{source} has nesting beyond the limit of {MAX_NESTING} levels.")
         if values > MAX_VALUES:
-            raise ConfigError(f"{source} expands beyond the limit of {MAX_VALUES:,} values.")
+            raise RefusalError(f"{source} expands beyond the limit of {MAX_VALUES:,} values.")
 
 
 def check_flag_size(flag: str, value: str | None) -> None:
     if flag.count(".") > MAX_NESTING:
-        raise ConfigError(f"{flag:.40}... has nesting beyond the limit of {MAX_NESTING} levels.")
+        raise RefusalError(f"{flag:.40}... has nesting beyond the limit of {MAX_NESTING} levels.")
     try:
         check_size(value or "", flag)
     except yaml.YAMLError:

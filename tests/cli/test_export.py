@@ -76,7 +76,7 @@ def test_after_rounding_the_export_holds_torchaos_integers(capsys):
     rows = read_csv("out.csv")
     assert_agrees(in_onnx_runtime("model.onnx", pixels_of(rows)), rows, "model.onnx")
     (weights_only,) = checkpoint.parent.glob("epoch*")
-    assert "without the grid" in refusal(f"export {weights_only}", capsys)
+    assert rows_of(f"export {weights_only}", capsys)["rounded"].startswith("2 tensors")
 
 
 @pytest.mark.parametrize("kind", ["onnx", "pt2"])

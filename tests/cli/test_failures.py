@@ -184,10 +184,12 @@ def test_the_package_works_without_its_source_files():
         source.unlink()
     code = (
         "import lightning_sdr as ours, lightning_sdr.recipes as recipes; "
-        "print(ours.__file__, recipes.ConfigError.__name__, *ours.__all__)"
+        "print(ours.__file__, recipes.recipe_names.__name__, *ours.__all__)"
     )
     done = run_python(f"-c {shlex.quote(code)}", PYTHONPATH="frozen")
     file, loaded, *names = done.stdout.split()
-    assert (Path(file).name, loaded) == ("__init__.pyc", "ConfigError"), done.stderr
-    source = (REPOSITORY / "lightning_sdr/__init__.py").read_text(encoding="utf-8")
-    assert names == sorted(re.findall(r"(\w+) as \1\b", source))
+    assert (Path(file).name, loaded) == ("__init__.pyc", "recipe_names"), done.stderr
+    source = (REPOSITORY / "lightning_sdr/__init__.pyi").read_text(encoding="utf-8")
+    assert names == sorted(
+        set(re.findall(r"(\w+) as \1\b", source)) - {"data", "experiments", "models"}
+    )

@@ -67,12 +67,12 @@ def test_a_transformer_takes_another_image_size():
     assert model(torch.zeros(2, 3, 32, 32)).shape == (2, 10)
 
 
-@pytest.mark.filterwarnings("ignore:.*noise_ratio")  # Two steps say nothing on the noise's size.
+@pytest.mark.filterwarnings("ignore:.*noise_ratio")  # Four steps say nothing on the noise's size.
 def test_every_noise_overlay_changes_the_fine_tuning():
     write_image_folder(Path())
 
     def trained(overlays):
-        line = f"--config pretrained {overlays} {SMALL} --model.weights false --data.batch_size 14"
+        line = f"--config pretrained {overlays} {SMALL} --model.weights false --data.batch_size 7"
         run = build(
             resolve(shlex.split(line)), max_epochs=1, logger=False, enable_checkpointing=False
         )

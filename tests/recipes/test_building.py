@@ -46,6 +46,6 @@ def test_a_save_that_dies_halfway_leaves_the_old_checkpoint_whole(monkeypatch):
     monkeypatch.setattr(torch, "save", die)
     with pytest.raises(KeyboardInterrupt):
         run.trainer.save_checkpoint("saved/last.ckpt", weights_only=False)
-    assert written_to[0].parent == Path("saved")
+    assert written_to[0].parent == Path("saved").absolute()
     assert load("saved/last.ckpt")["global_step"] == 1
     assert [path.name for path in Path("saved").iterdir()] == ["last.ckpt"]

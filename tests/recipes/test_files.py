@@ -2,7 +2,8 @@ from pathlib import Path
 
 import pytest
 
-from lightning_sdr.recipes import ConfigError, build, resolve
+from lightning_sdr._errors import RefusalError
+from lightning_sdr.recipes import build, resolve
 from tests.helpers import needs
 
 CLEAN = "# Réglages\nmodel:\n  init_args:\n    learning_rate: 0.001\nsdr:\n  sigma_init: 0.001\n"
@@ -55,7 +56,7 @@ def test_a_config_reads_the_same_however_it_was_saved(content):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_broken_config_is_named_with_its_fault(content, message):
-    with pytest.raises(ConfigError, match=r"my settings\.yml") as raised:
+    with pytest.raises(RefusalError, match=r"my settings\.yml") as raised:
         resolve_file(content)
     assert message in str(raised.value)
 

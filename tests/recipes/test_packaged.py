@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 import torch
 
+from lightning_sdr._errors import RefusalError
 from lightning_sdr.experiments.plan.changes import as_arguments, parse_changes
 from lightning_sdr.recipes import (
-    UnsuitedOverlayError,
     build,
     describe,
     overlay_names,
@@ -85,7 +85,7 @@ def test_each_overlay_changes_a_training_step_or_is_refused(recipe, stand_ins, m
     assert set(suited) <= set(overlay_names())
     for overlay in overlay_names():
         if overlay not in suited:
-            with pytest.raises(UnsuitedOverlayError, match=f"{overlay} does not suit {recipe}"):
+            with pytest.raises(RefusalError, match=f"{overlay} does not suit {recipe}"):
                 resolve(stack(recipe, overlay) + flags)
             continue
         if overlay == "pretrained":

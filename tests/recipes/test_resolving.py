@@ -8,7 +8,8 @@ import pytest
 from lightning.pytorch import Trainer
 
 from lightning_sdr import recipes
-from lightning_sdr.recipes import ConfigError, UnsuitedOverlayError, describe, parser
+from lightning_sdr._errors import RefusalError
+from lightning_sdr.recipes import describe, parser
 from tests.cli.commands import OWN, OWN_MODEL, REPOSITORY
 from tests.data.stand_ins import write_image_folder
 
@@ -117,13 +118,13 @@ def test_generic_overlays_leave_a_users_model_alone():
 
 
 def test_a_methods_flags_are_refused_where_its_overlay_is():
-    with pytest.raises(UnsuitedOverlayError, match="does not suit logistic-rcv1"):
+    with pytest.raises(RefusalError, match="does not suit logistic-rcv1"):
         resolve("--config logistic-rcv1 --sdr.beta 0.1")
 
 
 def test_an_overlay_before_a_users_recipe_is_an_error():
     Path("mine.yaml").write_text(f"model: {{class_path: {OWN}.Regressor}}")
-    with pytest.raises(ConfigError, match=r"sdr must come after its recipe, mine\.yaml"):
+    with pytest.raises(RefusalError, match=r"sdr must come after its recipe, mine\.yaml"):
         resolve("--config sdr --config mine.yaml")
 
 
