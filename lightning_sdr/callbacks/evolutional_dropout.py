@@ -18,7 +18,7 @@ from lightning_sdr.callbacks.internals import count_saved_batch
 from lightning_sdr.dropout.layers import EvolutionalDropout
 from lightning_sdr.dropout.surgery import Injection, Surgery
 
-STATE_VERSION = 1
+STATE_VERSION = 2
 
 
 class EvolutionalDropoutCallback(PortableCallback):
@@ -33,7 +33,9 @@ class EvolutionalDropoutCallback(PortableCallback):
         include: Globs on module names. Only these are changed.
         exclude: Globs on module names. These are left alone.
         units: What is dropped: element, channel or last. By default it follows the layer replaced.
-        sampler: multinomial, as in the paper, or bernoulli, which is gentler.
+        sampler: multinomial, as in the paper, or bernoulli, which is gentler. By default a layer
+            is multinomial while its rate is at least 0.3 and Bernoulli below, and is standard
+            dropout for a batch of fewer than 8 rows. A resumed run keeps the choice it began with.
         log_histograms: Send each layer's probabilities to TensorBoard after every epoch.
     """
 
@@ -45,7 +47,7 @@ class EvolutionalDropoutCallback(PortableCallback):
         include: str | Sequence[str] | None = None,
         exclude: str | Sequence[str] | None = None,
         units: str | None = None,
-        sampler: str = "multinomial",
+        sampler: str | None = None,
         log_histograms: bool = False,
     ) -> None:
         self._surgery = Surgery(p, after, include, exclude, units, sampler)
@@ -53,6 +55,7 @@ class EvolutionalDropoutCallback(PortableCallback):
         self._injection: Injection | None = None
         self._layers: dict[str, EvolutionalDropout] = {}
         self._seed: int | None = None
+        self._sampler = sampler
         self._seeded_batch = ExitStack()
         self._checked_first_batch = False
 
@@ -64,13 +67,16 @@ class EvolutionalDropoutCallback(PortableCallback):
 
     @override
     def state_dict(self) -> dict[str, Any]:
-        return {"version": STATE_VERSION, "seed": self._seed}
+        return {"version": STATE_VERSION, "seed": self._seed, "sampler": self._sampler}
 
     @override
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         what = "The checkpoint's evolutional dropout state"
-        check_version(what, state_dict.get("version"), STATE_VERSION)
+        version = check_version(what, state_dict.get("version"), STATE_VERSION)
         self._seed = state_dict["seed"]
+        # Version 1 has no sampler, and its default was the multinomial one at every rate.
+        began_with = "multinomial" if version == 1 else state_dict["sampler"]
+        self._sampler = self._surgery.sampler or began_with
 
     @override
     def on_load_checkpoint(self, trainer: Trainer, *_: Any, **__: Any) -> None:
@@ -79,7 +85,7 @@ class EvolutionalDropoutCallback(PortableCallback):
     @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage == "fit":
-            self._seed = None
+            self._seed, self._sampler = None, self._surgery.sampler
 
     @override
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -99,6 +105,11 @@ class EvolutionalDropoutCallback(PortableCallback):
         if self._seed is None:  # Otherwise a checkpoint has set it.
             # Drawn, so that a later fit does not repeat what this one's steps drew.
             self._seed = trainer.strategy.broadcast(int(torch.randint(2**62, ())))
+        # Some strategies load the checkpoint only after the surgery.
+        if self._injection is not None and self._sampler != self._surgery.sampler:
+            for layer in self._injection.layers.values():
+                layer.sampler = self._sampler
+            rank_zero_info(f"Evolutional dropout keeps the checkpoint's {self._sampler} sampler.")
 
     @override
     def on_train_batch_start(

@@ -18,11 +18,16 @@ from lightning_sdr.dropout.probabilities import (
     data_probabilities,
     keep_probabilities,
     optimal_probabilities,
+    uniform_probabilities,
     unit_norms,
 )
 from lightning_sdr.dropout.units import UNITS, split_axes
 
-SAMPLERS = ("multinomial", "bernoulli")
+SAMPLERS = (None, "multinomial", "bernoulli")
+# Multinomial masks have about 1/p times the variance of standard dropout.
+LOWEST_MULTINOMIAL_RATE = 0.3
+# With fewer values, a unit's norm is often near 0 by chance, and its gradient is divided by it.
+_FEWEST_ROWS = 8
 
 
 def number_of_draws(p: float, k: int | None, n_units: int) -> int:
@@ -32,21 +37,49 @@ def number_of_draws(p: float, k: int | None, n_units: int) -> int:
 class SampledDropout(nn.Dropout):
     """What the layers share: k draws an example, from probabilities that a subclass gives."""
 
-    def __init__(self, p: float, k: int | None, units: str | None, sampler: str) -> None:
+    def __init__(self, p: float, k: int | None, units: str | None, sampler: str | None) -> None:
         super().__init__(check_number("p", p, 0, 1))
         check_choice("units", units, UNITS)
-        check_choice("sampler", sampler, SAMPLERS)
         self.k = None if k is None else check_integer("k", k, 1)
         self.units = units
         self.sampler = sampler
 
-    def _probabilities(self, x: Tensor, n_units: int) -> Tensor:
+    @property
+    def sampler(self) -> str | None:
+        """The sampler that was asked for, or else the one that suits the present rate."""
+        by_rate = "multinomial" if self.p >= LOWEST_MULTINOMIAL_RATE else "bernoulli"
+        return self._sampler or by_rate
+
+    @sampler.setter
+    def sampler(self, sampler: str | None) -> None:
+        check_choice("sampler", sampler, SAMPLERS)
+        self._sampler = sampler
+
+    @override
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_sampler" not in state:  # A model that release 0.1.0 pickled whole.
+            state = state | {"_sampler": state["sampler"], "_has_trained": True}
+        super().__setstate__(state)
+
+    def _is_bernoulli(self, x: Tensor, n_units: int) -> bool:
+        return self.sampler == "bernoulli"
+
+    def _fixed_probabilities(self, x: Tensor, n_units: int) -> Tensor | None:
+        """Return the probabilities, or `None` to take them from the batch."""
         raise NotImplementedError
 
-    def _sparse_chances(self, x: Tensor, columns: Tensor, k: int) -> Tensor:
+    def _record(self, probabilities: Tensor) -> None:
+        pass
+
+    def _probabilities(self, x: Tensor, fixed: Tensor | None) -> Tensor:
+        probabilities = optimal_probabilities(unit_norms(x, self.units)) if fixed is None else fixed
+        self._record(probabilities)
+        return probabilities
+
+    def _sparse_chances(self, x: Tensor, columns: Tensor, k: int, bernoulli: bool) -> Tensor:
         """Return what the sampler needs for each non-zero: pᵢ, or its chance to be kept."""
-        chances = self._probabilities(x, x.shape[1])
-        return (keep_probabilities(chances, k) if self.sampler == "bernoulli" else chances)[columns]
+        chances = self._probabilities(x, self._fixed_probabilities(x, x.shape[1]))
+        return (keep_probabilities(chances, k) if bernoulli else chances)[columns]
 
     @override
     def forward(self, input: Tensor) -> Tensor:
@@ -59,9 +92,11 @@ class SampledDropout(nn.Dropout):
         if input.layout != torch.strided:
             return self._forward_sparse(input)
         axes = split_axes(input.shape, self.units)
-        draw = dense.bernoulli_mask if self.sampler == "bernoulli" else dense.multinomial_mask
         k = number_of_draws(self.p, self.k, axes.n_units)
-        probabilities = self._probabilities(input, axes.n_units).to(at_least_float32(input.dtype))
+        bernoulli = self._is_bernoulli(input, axes.n_units)
+        fixed = self._fixed_probabilities(input, axes.n_units)
+        draw = dense.bernoulli_mask if bernoulli else dense.multinomial_mask
+        probabilities = self._probabilities(input, fixed).to(at_least_float32(input.dtype))
         return dense.apply_mask(input, draw(probabilities, k, axes.n_rows), axes)
 
     def _forward_sparse(self, x: Tensor) -> Tensor:
@@ -69,8 +104,9 @@ class SampledDropout(nn.Dropout):
         rows, columns = coo.indices()
         k = number_of_draws(self.p, self.k, x.shape[1])
         device = sparse.drawing_device(x)
-        chances = self._sparse_chances(coo, columns, k).to(device)
-        if self.sampler == "bernoulli":
+        bernoulli = self._is_bernoulli(x, x.shape[1])
+        chances = self._sparse_chances(coo, columns, k, bernoulli).to(device)
+        if bernoulli:
             mask = sparse.sparse_bernoulli_mask(chances)
         else:
             mask = sparse.sparse_multinomial_mask(rows.to(device), chances, k)
@@ -89,7 +125,9 @@ class EvolutionalDropout(SampledDropout):
         k: The number of draws, in place of the one that `p` implies.
         units: `"element"`, `"channel"` or `"last"`. By default `"last"` for 3-D input and
             `"element"` otherwise.
-        sampler: `"multinomial"`, as in the paper, or `"bernoulli"`, which is gentler.
+        sampler: `"multinomial"`, as in the paper, or `"bernoulli"`, which is gentler. `None`
+            is multinomial while `p` is at least 0.3 and Bernoulli below, and is standard dropout
+            for a batch with fewer than 8 values of each unit. A single row always gets that.
 
     Attributes:
         probabilities: Those of the latest training batch, one a unit; `None` before it.
@@ -101,7 +139,7 @@ class EvolutionalDropout(SampledDropout):
         *,
         k: int | None = None,
         units: str | None = None,
-        sampler: str = "multinomial",
+        sampler: str | None = "multinomial",
     ) -> None:
         super().__init__(p, k, units, sampler)
         self.probabilities: Tensor | None = None
@@ -109,22 +147,35 @@ class EvolutionalDropout(SampledDropout):
         self._record_when_compiled = False
         # Whether `probabilities` is a compiled graph's output, which a CUDA graph will overwrite.
         self._borrowed = False
-        self._warned_of_single_row = False
+        self._has_trained = False
+
+    def _has_too_few_rows(self, x: Tensor, n_units: int) -> bool:
+        return x.numel() < n_units * (2 if self._sampler else _FEWEST_ROWS)
 
     @override
-    def _probabilities(self, x: Tensor, n_units: int) -> Tensor:
+    def _is_bernoulli(self, x: Tensor, n_units: int) -> bool:
+        return self._has_too_few_rows(x, n_units) or super()._is_bernoulli(x, n_units)
+
+    @override
+    def _fixed_probabilities(self, x: Tensor, n_units: int) -> Tensor | None:
+        too_few = self._has_too_few_rows(x, n_units)
+        # Only the first batch speaks for the run: an epoch's last one is often small.
+        if not torch.compiler.is_compiling() and not self._has_trained:
+            self._has_trained = True
+            if too_few:
+                rows = "a single row" if self._sampler else f"fewer than {_FEWEST_ROWS} rows"
+                warnings.warn(
+                    f"Evolutional dropout acts as standard dropout on batches of {rows}, which "
+                    "are too small to show which units are large.",
+                    stacklevel=1,
+                )
+        return uniform_probabilities(x, n_units) if too_few else None
+
+    @override
+    def _record(self, probabilities: Tensor) -> None:
         compiling = torch.compiler.is_compiling()
-        if not compiling and x.numel() == n_units and not self._warned_of_single_row:
-            self._warned_of_single_row = True
-            warnings.warn(
-                "Evolutional dropout took its moments from a single row, so every output is a "
-                "multiple of one constant; use larger batches, or drop_last=True.",
-                stacklevel=1,
-            )
-        probabilities = optimal_probabilities(unit_norms(x, self.units))
         if not compiling or self._record_when_compiled:
             self.probabilities, self._borrowed = probabilities, compiling
-        return probabilities
 
     def _own_probabilities(self) -> None:
         """Copy what a compiled graph recorded. Call it before the next graph runs."""
@@ -156,7 +207,7 @@ class MultinomialDropout(SampledDropout):
         probabilities: Tensor | Sequence[float] | None = None,
         k: int | None = None,
         units: str | None = None,
-        sampler: str = "multinomial",
+        sampler: str | None = "multinomial",
     ) -> None:
         super().__init__(p, k, units, sampler)
         checked = None if probabilities is None else checked_probabilities(probabilities)
@@ -176,9 +227,9 @@ class MultinomialDropout(SampledDropout):
         return self
 
     @override
-    def _probabilities(self, x: Tensor, n_units: int) -> Tensor:
+    def _fixed_probabilities(self, x: Tensor, n_units: int) -> Tensor:
         if self.probabilities is None:
-            return x.new_full((n_units,), 1 / n_units, dtype=at_least_float32(x.dtype))
+            return uniform_probabilities(x, n_units)
         if len(self.probabilities) != n_units:
             raise RefusalError(
                 f"probabilities has {len(self.probabilities)} entries, but an input of shape "
@@ -187,14 +238,14 @@ class MultinomialDropout(SampledDropout):
         return self.probabilities
 
     @override
-    def _sparse_chances(self, x: Tensor, columns: Tensor, k: int) -> Tensor:
+    def _sparse_chances(self, x: Tensor, columns: Tensor, k: int, bernoulli: bool) -> Tensor:
         n_units = x.shape[1]
         if self.probabilities is None:
-            chance = min(1, k / n_units) if self.sampler == "bernoulli" else 1 / n_units
+            chance = min(1, k / n_units) if bernoulli else 1 / n_units
             device = sparse.drawing_device(x)
             return torch.full(columns.shape, chance, dtype=torch.float64, device=device)
-        fixed = self._probabilities(x, n_units)
-        if self.sampler == "multinomial":
+        fixed = self._fixed_probabilities(x, n_units)
+        if not bernoulli:
             return fixed[columns]
         # Finding the chances sorts all d probabilities, which a sparse step cannot afford.
         key = (k, 0 if fixed.is_inference() else fixed._version)
@@ -224,7 +275,7 @@ class DataDependentDropout(MultinomialDropout):
         *,
         k: int | None = None,
         units: str | None = None,
-        sampler: str = "multinomial",
+        sampler: str | None = "multinomial",
     ) -> Self:
         """Build the layer from a dense, COO or CSR tensor, or from an iterable of batches.
 

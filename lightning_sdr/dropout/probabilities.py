@@ -51,6 +51,10 @@ def optimal_probabilities(norms: Tensor) -> Tensor:
     return (norms / norms.sum()).nan_to_num_(0.0)
 
 
+def uniform_probabilities(x: Tensor, n_units: int) -> Tensor:
+    return torch.full((n_units,), 1 / n_units, dtype=at_least_float32(x.dtype), device=x.device)
+
+
 def data_probabilities(data: Data, units: str | None) -> Tensor:
     """Return the optimal probabilities for a tensor, or for batches of inputs (equation 9)."""
     total: Tensor | None = None

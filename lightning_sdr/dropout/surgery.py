@@ -10,13 +10,11 @@ from torch.nn.modules.dropout import _DropoutNd
 from lightning_sdr._checks import check_choice, check_number
 from lightning_sdr._errors import RefusalError
 from lightning_sdr._names import as_globs, matching, plain_name, some_names
-from lightning_sdr.dropout.layers import SAMPLERS, EvolutionalDropout
+from lightning_sdr.dropout.layers import LOWEST_MULTINOMIAL_RATE, SAMPLERS, EvolutionalDropout
 from lightning_sdr.dropout.stand_ins import STAND_INS, DropoutHook, share_attributes
 from lightning_sdr.dropout.units import UNITS
 
 Globs = str | Sequence[str] | None
-
-_LOWEST_QUIET_RATE = 0.3
 
 
 class Injection:
@@ -57,7 +55,7 @@ class Surgery:
         include: Globs,
         exclude: Globs,
         units: str | None,
-        sampler: str,
+        sampler: str | None,
     ) -> None:
         self.p = None if p is None else check_number("p", p, 0, 1)
         self.after = as_globs("after", after)
@@ -136,7 +134,7 @@ class Surgery:
     def _warn(self, model: nn.Module, injection: Injection) -> None:
         rates = [layer.p for layer in injection.layers.values() if layer.p > 0]
         has_own = any(isinstance(m, EvolutionalDropout) and m.p > 0 for m in model.modules())
-        if rates and min(rates) < _LOWEST_QUIET_RATE and self.sampler == "multinomial":
+        if rates and min(rates) < LOWEST_MULTINOMIAL_RATE and self.sampler == "multinomial":
             message = (
                 f"At p={min(rates):g}, multinomial masks have about {1 / min(rates):.0f} times the "
                 'variance of standard dropout; sampler="bernoulli" keeps the usual strength.'
@@ -167,7 +165,7 @@ def inject_evolutional_dropout(
     include: Globs = None,
     exclude: Globs = None,
     units: str | None = None,
-    sampler: str = "multinomial",
+    sampler: str | None = None,
 ) -> Injection:
     """Replace the model's dropout layers in place, and return a handle with `.remove()`.
 
@@ -177,6 +175,6 @@ def inject_evolutional_dropout(
         include: Globs on module names. Only these are changed.
         exclude: Globs on module names. These are left alone.
         units: As in `EvolutionalDropout`. By default `"channel"` for `Dropout1d/2d/3d`.
-        sampler: As in `EvolutionalDropout`.
+        sampler: As in `EvolutionalDropout`. By default each layer's follows its rate.
     """
     return Surgery(p, after, include, exclude, units, sampler).apply(model)

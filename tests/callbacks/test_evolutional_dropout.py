@@ -1,5 +1,4 @@
 import copy
-from pathlib import Path
 
 import lightning.pytorch as pl
 import pytest
@@ -16,9 +15,7 @@ from torch.utils.data import DataLoader
 from lightning_sdr.callbacks.evolutional_dropout import EvolutionalDropoutCallback
 from lightning_sdr.dropout import EvolutionalDropout
 from tests.callbacks.sdr_support import Probe, loader
-from tests.helpers import averaging_callback, quiet_trainer
-
-FIXTURE = Path(__file__).parents[1] / "fixtures" / "evolutional-dropout-v1.ckpt"
+from tests.helpers import FIXTURES, averaging_callback, quiet_trainer
 
 
 class Steps:
@@ -106,14 +103,39 @@ def test_resume_continues_the_masks_whatever_the_new_seed(step):
     torch.testing.assert_close(resumed.state_dict(), unbroken.state_dict(), atol=0, rtol=0)
 
 
-def test_format_1_checkpoint_loads():
-    _, callback = fit(ckpt_path=FIXTURE)
-    assert callback.state_dict() == {"version": 1, "seed": 1234}
+def samplers_used(**options):
+    model, seen = Model(), set()
+    model.net[1].p = 0.1
+    watch = LambdaCallback(on_train_batch_start=lambda *_: seen.add(model.net[1].sampler))
+    return seen, fit(model, watch, **options)[1].state_dict()
+
+
+@pytest.mark.parametrize(
+    ("version", "given", "used", "stored"),
+    [
+        (1, None, "multinomial", "multinomial"),
+        (1, "bernoulli", "bernoulli", "bernoulli"),
+        (2, None, "bernoulli", None),
+    ],
+)
+def test_stored_checkpoints_continue_with_their_sampler(version, given, used, stored):
+    path = FIXTURES / f"evolutional-dropout-v{version}.ckpt"
+    seen, state = samplers_used(ckpt_path=path, callback=EvolutionalDropoutCallback(sampler=given))
+    assert seen == {used}
+    assert state == {"version": 2, "seed": 1234, "sampler": stored}
+
+
+def test_a_resumed_sampler_outlasts_a_second_resume_but_not_a_new_fit():
+    callback, saves = EvolutionalDropoutCallback(), ModelCheckpoint("saves", "again")
+    fit(None, saves, ckpt_path=FIXTURES / "evolutional-dropout-v1.ckpt", callback=callback)
+    with pytest.warns(UserWarning, match="ModelCheckpoint"):
+        assert samplers_used(ckpt_path="saves/again.ckpt", max_epochs=3)[0] == {"multinomial"}
+    assert samplers_used(callback=callback)[0] == {"bernoulli"}
 
 
 def test_newer_format_is_refused():
-    with pytest.raises(ValueError, match="version 2, newer than the 1 that this release reads"):
-        EvolutionalDropoutCallback().load_state_dict({"version": 2})
+    with pytest.raises(ValueError, match="version 3, newer than the 2 that this release reads"):
+        EvolutionalDropoutCallback().load_state_dict({"version": 3})
 
 
 @pytest.mark.parametrize("ending", ["finish", "no loss", "skip", "error", "interrupt"])
@@ -258,7 +280,7 @@ def test_a_dropout_schedule_holds_during_the_fit_and_after(kind, held, given, at
             if batch_idx == 1:
                 (found,) = [layer] if held else [m for m in self.modules() if isinstance(m, kind)]
                 setattr(found, attribute, off)
-            dropped.append(self.extra(torch.ones(2, 20, 2, 2)).eq(0).any().item())
+            dropped.append(self.extra(torch.ones(8, 20, 4, 2)).eq(0).any().item())
             return super().training_step(batch, batch_idx)
 
     module, layer, dropped = Scheduled(), kind(0.5), []

@@ -99,15 +99,6 @@ def test_non_finite_input_passes_on(sampler, bad):
     assert EvolutionalDropout(sampler=sampler)(x).isfinite().equal(x.isfinite())
 
 
-@pytest.mark.parametrize("shape", [(1, 6), (6,), ()])
-def test_single_row_warns_once(shape):
-    layer, x = EvolutionalDropout(), torch.randn(shape)
-    with pytest.warns(UserWarning, match="single row") as caught:
-        outputs = [layer(x), layer(x)]
-    assert len(caught) == 1
-    assert outputs[0].shape == shape
-
-
 def test_from_data_is_the_same_for_a_tensor_and_for_its_batches():
     x = torch.randn(50, 7) * torch.arange(7)
     loader = DataLoader(TensorDataset(x, torch.zeros(50)), batch_size=16)

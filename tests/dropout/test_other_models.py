@@ -46,7 +46,7 @@ def loader(batches):
 
 
 def images():
-    return loader([torch.randn(2, 3, 32, 32)])
+    return loader([torch.randn(8, 3, 32, 32)])
 
 
 def sequences():
@@ -93,7 +93,7 @@ def test_lstm_gets_dropout_on_its_outputs_but_not_its_state(packed):
 
 def test_transformer_encoder():
     net = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 12, batch_first=True), 1)
-    units = fit(net, sequences(), sampler="bernoulli")
+    units = fit(net, sequences())
     assert units == {"layers.0.dropout": 12, "layers.0.dropout1": 8, "layers.0.dropout2": 8}
 
 
@@ -109,5 +109,5 @@ def test_hugging_face_attention_dropout_is_reported_as_never_run(kind, idle):
     config = transformers.AutoConfig.for_model(kind, **sizes, bos_token_id=0, eos_token_id=0)
     net = transformers.AutoModel.from_config(config).train()
     with pytest.warns(UserWarning, match=f"never ran in the first step at {re.escape(idle)}:"):
-        units = fit(net, tokens(), lambda net, x: net(x).last_hidden_state, sampler="bernoulli")
+        units = fit(net, tokens(), lambda net, x: net(x).last_hidden_state)
     assert list(units.values()) == [8, 8, 8]

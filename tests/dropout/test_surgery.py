@@ -78,7 +78,7 @@ def test_shared_layer_is_replaced_under_all_its_names_and_listed_once():
         (nn.Dropout1d, (4, 10, 3), 2),
         (nn.Dropout2d, (4, 10, 3, 3), 2),
         (nn.Dropout3d, (4, 10, 2, 3, 3), 2),
-        (nn.Dropout1d, (10, 3), 1),
+        (nn.Dropout1d, (10, 8), 1),
         (nn.Dropout3d, (10, 2, 3, 3), 1),
     ],
 )
@@ -148,13 +148,13 @@ def test_names_leave_out_the_compiler_s_wrapper(model):
 )
 def test_useless_or_harsh_surgery_warns(layer, message):
     with pytest.warns(UserWarning, match=message) as caught:
-        inject_evolutional_dropout(named(layer=layer))
+        inject_evolutional_dropout(named(layer=layer), sampler="multinomial")
     assert [warning.filename for warning in caught] == [__file__]
 
 
 def test_warning_raised_as_an_error_leaves_the_model_alone(model):
     with pytest.raises(UserWarning):
-        inject_evolutional_dropout(model, 0.1)
+        inject_evolutional_dropout(model, 0.1, sampler="multinomial")
     assert type(model.early) is nn.Dropout
 
 
