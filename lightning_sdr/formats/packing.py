@@ -1,6 +1,8 @@
 """Integers and scales in the `pack-quantized` format of `compressed-tensors`."""
 
-from collections.abc import Callable, Mapping
+import json
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -32,7 +34,7 @@ def pack(
 ) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """Return the tensors to store for a Hugging Face model, and its `quantization_config`."""
     ties = model.get_expanded_tied_weights_keys(all_submodels=True)
-    chosen, transposed = _choose(model, rounded)
+    chosen, scheme = _choose(model, rounded)
     plain_layers = all(
         isinstance(model.get_submodule(name.rpartition(".")[0]), torch.nn.Linear) for name in chosen
     )
@@ -60,7 +62,7 @@ def pack(
         for (key, integers), part_scales in parts:
             tensors |= _packed(key, integers, part_scales, weight.bits)
     layers = [key.removesuffix(".weight_packed") for key in tensors if key.endswith("_packed")]
-    group = {"targets": layers, "weights": _scheme(list(chosen.values()), transposed)}
+    group = {"targets": layers, "weights": scheme}
     return tensors, {
         "quant_method": "compressed-tensors",
         "format": "pack-quantized",
@@ -73,26 +75,38 @@ def pack(
 
 def _choose(
     model: Any, rounded: Mapping[str, IntegerWeight]
-) -> tuple[dict[str, IntegerWeight], bool]:
-    """Return the weights that one scheme covers, and whether their inputs run down the columns."""
-    by_rows, by_columns = {}, {}
+) -> tuple[dict[str, IntegerWeight], dict[str, Any]]:
+    """Return the most weights that one scheme covers, and that scheme. The loader applies one."""
+    covered: dict[str, dict[str, IntegerWeight]] = defaultdict(dict)
     for name, weight in rounded.items():
         parts = _as_stored(model, name, weight.integers.to("meta"))
         if all(key.endswith(".weight") and part.dim() == 2 for key, part in parts.items()):
-            if weight.input_axis == weight.integers.dim() - 1:
-                by_rows[name] = weight
-            elif weight.input_axis == 0:  # GPT-2's Conv1D.
-                by_columns[name] = weight
-    sizes = [
-        sum({id(weight): weight.integers.numel() for weight in some.values()}.values())
-        for some in (by_rows, by_columns)
-    ]
-    if not any(sizes):
+            for scheme in _schemes(weight):
+                covered[json.dumps(scheme)][name] = weight
+    if not covered:
         raise RefusalError(
             "The packed format holds the weights of linear layers, embeddings and experts, and "
             "none of those is rounded; include some, or pass packed=False."
         )
-    return (by_columns, True) if sizes[1] > sizes[0] else (by_rows, False)
+
+    def size(key: str) -> int:
+        return sum({id(w): w.integers.numel() for w in covered[key].values()}.values())
+
+    best = max(covered, key=size)
+    return covered[best], json.loads(best)
+
+
+def _schemes(weight: IntegerWeight) -> Iterator[dict[str, Any]]:
+    """Yield each way in which the format can describe this weight's groups."""
+    common = {"num_bits": weight.bits, "type": "int", "symmetric": True}
+    if weight.input_axis == weight.integers.dim() - 1:
+        if weight.scales.shape[-1] == 1:
+            yield common | {"strategy": "channel"}
+        yield common | {"strategy": "group", "group_size": weight.group_size}
+    elif weight.input_axis == 0:  # GPT-2's Conv1D.
+        if weight.scales.shape[0] == 1:
+            yield common | {"strategy": "channel"}
+        yield common | {"strategy": "block", "block_structure": [weight.group_size, 1]}
 
 
 def _as_stored(model: Any, name: str, tensor: Tensor) -> dict[str, Tensor]:
@@ -132,12 +146,3 @@ def _packed(name: str, integers: Tensor, scales: Tensor, bits: int) -> dict[str,
         f"{name}_scale": scales.clone(),
         f"{name}_shape": torch.tensor(integers.shape),
     }
-
-
-def _scheme(weights: list[IntegerWeight], transposed: bool) -> dict[str, Any]:
-    scheme = {"num_bits": weights[0].bits, "type": "int", "symmetric": True}
-    if all(weight.scales.shape[weight.input_axis] == 1 for weight in weights):
-        return scheme | {"strategy": "channel"}
-    if transposed:
-        return scheme | {"strategy": "block", "block_structure": [weights[0].group_size, 1]}
-    return scheme | {"strategy": "group", "group_size": weights[0].group_size}

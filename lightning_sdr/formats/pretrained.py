@@ -14,6 +14,7 @@ from lightning_sdr._errors import RefusalError
 from lightning_sdr._names import is_a, plain_name, some_names
 from lightning_sdr._output import staging
 from lightning_sdr.formats import packing
+from lightning_sdr.formats.torchao import held_integers
 from lightning_sdr.noise import shards
 from lightning_sdr.noise.deploy import IntegerWeight, integer_weights
 from lightning_sdr.noise.rules.base import NoiseRule
@@ -47,7 +48,9 @@ def save_pretrained(
     """
     if packed:
         packing.check_installed()
-    weights = integer_weights(model, rule, include=include, exclude=exclude)
+    weights = held_integers(model)
+    if include != [] or not weights:  # After to_torchao, a callback may have no floats to name.
+        weights += integer_weights(model, rule, include=include, exclude=exclude)
     owner = _owner(model, weights)
     state, rounded = _rounded_state(owner, weights)
     if distributed.is_available() and distributed.is_initialized() and distributed.get_rank() > 0:
