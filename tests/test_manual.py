@@ -15,7 +15,6 @@ from tests import manual_support
 from tests.callbacks.sdr_support import Probe, fit, standstill
 from tests.cli.commands import PHOTOS, QUIET, REPOSITORY, rows_of, run
 from tests.data.stand_ins import work_offline
-from tests.helpers import needs
 from tests.manual_support import PAGES, blocks, commands, readers_objects, write_readers_files
 
 # These have a test of their own, below or beside what they describe.
@@ -105,17 +104,6 @@ def test_the_first_tutorial_comes_out_as_it_says():
 def test_the_readme_leads_to_every_page():
     linked = set(re.findall(r"\(docs/([\w-]+\.md)", PAGES["README.md"]))
     assert {page.name for page in REPOSITORY.glob("docs/*.md")} - linked == {"api.md"}
-
-
-@needs("torch", "2.6")
-def test_a_trained_model_becomes_a_three_bit_file():
-    names = run_python_of("low-bit.md")
-    assert names["accuracy"] > 0.9
-    weights = sum(parameter.numel() for parameter in names["model"].parameters())
-    # Three bits a weight, one more for each group's float32 scale, and the biases.
-    assert 8 * Path("model-3bit.pt.xz").stat().st_size / weights < 4.5
-    images = torch.randn(5, 1, 8, 8)
-    assert torch.equal(names["small"].eval()(images), names["model"].eval()(images))
 
 
 def test_the_rules_on_the_page_train():

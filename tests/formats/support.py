@@ -48,3 +48,13 @@ def snapshot(model):
 
 def assert_same(got, expected):
     torch.testing.assert_close(got, expected, rtol=0, atol=0)
+
+
+def save_with_tokenizer(model, folder):
+    """Write a folder that can stand for a model's name. Its tokens are single letters."""
+    letters = ["<pad>", "<s>", "</s>", *map(chr, range(33, 125)), "Ġ"]
+    vocabulary = {letter: number for number, letter in enumerate(letters)}
+    hf.GPT2Tokenizer(
+        vocabulary, [], pad_token="<pad>", bos_token="<s>", eos_token="</s>", unk_token="</s>"
+    ).save_pretrained(folder)
+    model.save_pretrained(folder)

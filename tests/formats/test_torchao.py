@@ -2,6 +2,7 @@
 
 import copy
 import io
+import lzma
 
 import pytest
 import torch
@@ -200,3 +201,10 @@ def test_a_converted_model_is_saved_the_hugging_face_way_or_packed(kind, tmp_pat
         assert_same(output(type(model).from_pretrained(folder)), expected)
     sizes = [(tmp_path / name / "model.safetensors").stat().st_size for name in ("own", "callback")]
     assert sizes[1] < sizes[0] / 3
+
+
+def test_a_compressed_state_takes_little_more_than_its_bits():
+    model = to_torchao(LitMLP(hidden_sizes=[256, 256]), Rounding(3, group_size=32))
+    size = len(lzma.compress(saved(model.state_dict()).getvalue()))
+    # Three bits a weight, one more for each group's float32 scale, and the biases.
+    assert 8 * size / sum(parameter.numel() for parameter in model.parameters()) < 4.5
