@@ -8,27 +8,29 @@ model:
     learning_rate: 0.001
     momentum: 0.9
     weight_decay: 0.004
-    classifier_decay_factor: 250 # As in Caffe's cifar10_full.
+    classifier_decay_factor: null # 250 as in Caffe's cifar10_full, and 1 with BatchNorm.
 data:
   class_path: lightning_sdr.data.CIFAR10DataModule
   init_args:
     batch_size: 100
     normalization: mean_image
 overlays:
-  sdr: {}
-  sdr-reference: {}
+  sdr:
+    sdr: {sigma_init: half_xavier, max_ratio: null}
+  sdr-reference:
+    sdr: {max_ratio: null}
   sdr-sustained: {}
   dropout:
     model: {init_args: {dropout: 0.5}}
   evolutional-dropout:
     model: {init_args: {dropout: 0.5}}
+    evolutional_dropout: {sampler: multinomial}
   image-folder: {}
   pretrained: {}
   fast: {}
 compare:
   arms:
     none: []
-    # BatchNorm fixes the features' size, so they cannot make up for a shrunken last layer.
-    batch-norm: [{model.batch_norm: true, model.classifier_decay_factor: 1}]
-    batch-norm-dropout: [dropout, {model.batch_norm: true, model.classifier_decay_factor: 1}]
+    batch-norm: [{model.batch_norm: true}]
+    batch-norm-dropout: [dropout, {model.batch_norm: true}]
     evolutional-dropout: [evolutional-dropout]

@@ -13,13 +13,16 @@ data:
     batch_size: 128
     normalization: mean_image
 overlays:
-  sdr: {}
-  sdr-reference: {}
+  sdr:
+    sdr: {sigma_init: half_xavier, max_ratio: null}
+  sdr-reference:
+    sdr: {max_ratio: null}
   sdr-sustained: {}
   dropout:
     model: {init_args: {dropout: 0.5}}
   evolutional-dropout:
     model: {init_args: {dropout: 0.5}}
+    evolutional_dropout: {sampler: multinomial}
   image-folder: {}
   pretrained: {}
   fast: {}

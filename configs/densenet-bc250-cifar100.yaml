@@ -19,9 +19,9 @@ data:
     augment: true
 overlays:
   sdr:
-    sdr: {anneal: exponential}
+    sdr: {anneal: exponential, sigma_init: half_xavier, max_ratio: null}
   sdr-reference:
-    sdr: {beta: 0.03, zeta: 0.5, anneal: exponential}
+    sdr: {beta: 0.03, zeta: 0.5, anneal: exponential, max_ratio: null}
   sdr-sustained: {}
   dropout:
     model: {init_args: {dropout: 0.2}}

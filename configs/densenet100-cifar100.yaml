@@ -16,9 +16,10 @@ data:
     batch_size: 100
     augment: true
 overlays:
-  sdr: {}
+  sdr:
+    sdr: {sigma_init: half_xavier, max_ratio: null}
   sdr-reference:
-    sdr: {beta: 0.1, zeta: 0.7}
+    sdr: {beta: 0.1, zeta: 0.7, max_ratio: null}
   sdr-sustained: {}
   dropout:
     model: {init_args: {dropout: 0.2}}

@@ -13,9 +13,11 @@ data:
     root: ???
     batch_size: 256 # On each process: divide it by the number of devices.
 overlays:
-  sdr: {}
+  sdr:
+    sdr: {sigma_init: half_xavier, max_ratio: null}
   sdr-reference:
-    sdr: {beta: 0.05, zeta: 0.7} # The repository gives none for ImageNet; these are the paper's.
+    # The repository gives none for ImageNet; these are the paper's.
+    sdr: {beta: 0.05, zeta: 0.7, max_ratio: null}
   sdr-sustained: {}
   dropout:
     model: {init_args: {dropout: 0.2}}

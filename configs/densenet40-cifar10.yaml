@@ -17,9 +17,9 @@ data:
     augment: true
 overlays:
   sdr:
-    sdr: {every_n_steps: 1}
+    sdr: {every_n_steps: 1, sigma_init: half_xavier, max_ratio: null}
   sdr-reference:
-    sdr: {beta: 0.1, zeta: 0.999}
+    sdr: {beta: 0.1, zeta: 0.999, max_ratio: null}
   sdr-sustained: {}
   dropout:
     model: {init_args: {dropout: 0.2}}

@@ -19,7 +19,7 @@ data:
     steps_per_epoch: 100
 overlays:
   sdr:
-    sdr: {every_n_steps: 1, anneal: constant, early_layer_factor: 1.0, beta: 0.04, zeta: 0.983, sigma_init: 0.16}
+    sdr: {every_n_steps: 1, anneal: constant, early_layer_factor: 1.0, beta: 0.04, zeta: 0.983, sigma_init: 0.16, max_ratio: null}
 compare:
   arms:
     none: []

@@ -21,16 +21,11 @@ data:
 overlays:
   # The usual first sigma is sized for fresh weights, and would drown what these have learned.
   sdr:
-    sdr: {sigma_init: 0.0}
+    sdr: {sigma_init: 0.0, max_ratio: 0.2}
   sdr-reference:
-    sdr: {sigma_init: 0.0}
+    sdr: {sigma_init: 0.0, max_ratio: 0.2}
   sdr-sustained:
-    sdr: {noise_ratio: 0.1, sigma_init: 0.0}
-  # The frozen layers are rounded, or run on analog hardware, like the others.
-  rounding:
-    weight_noise: {frozen: true}
-  analog:
-    weight_noise: {frozen: true}
+    sdr: {noise_ratio: 0.1, sigma_init: 0.0, max_ratio: 0.2}
   dropout:
     model: {init_args: {dropout: 0.5}}
   evolutional-dropout:

@@ -5,3 +5,4 @@ weight_noise:
     prior_init_args: discard
     init_args:
       bits: 4
+      grid: signed

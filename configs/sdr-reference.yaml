@@ -5,3 +5,4 @@ sdr:
   updates_per_epoch: 2
   anneal: power
   sigma_init: reference
+  max_ratio: 0.2

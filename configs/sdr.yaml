@@ -1,7 +1,8 @@
-# The stochastic delta rule, as its paper is written.
+# The stochastic delta rule, at the callback's defaults or as a paper's recipe prints it.
 sdr:
   beta: 0.05
   zeta: 0.7
   updates_per_epoch: 2
   anneal: hyperbolic
-  sigma_init: half_xavier
+  sigma_init: reference
+  max_ratio: 0.2

@@ -16,6 +16,7 @@ from torch.nn.parameter import is_lazy
 
 from lightning_sdr._errors import RefusalError
 from lightning_sdr._output import writing_to
+from lightning_sdr.callbacks.internals import callbacks_of
 from lightning_sdr.cli.checkpoints import LastCheckpoint, WholeWindows
 from lightning_sdr.cli.failures import is_out_of_memory
 from lightning_sdr.cli.loading import (
@@ -41,8 +42,10 @@ from lightning_sdr.cli.stages import check_not_diverged, has_stage, note_on_test
 from lightning_sdr.data.card import find_card
 from lightning_sdr.data.images import ImageDataModule
 from lightning_sdr.data.limits import check_memory
+from lightning_sdr.data.notices import few, notify
 from lightning_sdr.experiments.run.recording import Recorder
 from lightning_sdr.models.classifier import ImageClassifier
+from lightning_sdr.models.rounded import rounding_callbacks
 from lightning_sdr.recipes import Run, build, describe, resolve
 from lightning_sdr.recipes.building import refusing_bad_settings
 from lightning_sdr.recipes.checkpoints import safe_loading
@@ -72,6 +75,7 @@ def main(argv: Sequence[str]) -> None:
         if not has_stage(run, "fit"):
             raise RefusalError("The model has no training data or no training_step; see --data.")
         _check_can_train(run)
+        _name_unrounded_layers(config, run)
         if checkpoint:
             _prepare_loading(run, source, checkpoint, resuming=bool(ckpt_path))
         with (
@@ -111,6 +115,17 @@ def _check_can_train(run: Run) -> None:
         # Weights and gradients; our image models' optimisers keep one more copy at least.
         copies = 3 if isinstance(run.model, ImageClassifier) else 2
         check_memory(copies * size, "Training this model", "choose a smaller one")
+
+
+def _name_unrounded_layers(config: Config, run: Run) -> None:
+    """Only the user knows whether a frozen part will ship, or is a teacher that stays behind."""
+    noise = config.get("weight_noise")
+    if not noise or noise["frozen"] or noise["include"] or noise["exclude"]:
+        return
+    weights = run.model.named_parameters()
+    frozen = [name for name, one in weights if not one.requires_grad and one.dim() > 1]
+    if frozen and rounding_callbacks(callbacks_of(run.trainer)):
+        notify(f"The frozen {few(frozen)} stay exact; --weight_noise.frozen true rounds them too.")
 
 
 def _prepare_loading(run: Run, path: str, checkpoint: Checkpoint, *, resuming: bool) -> None:

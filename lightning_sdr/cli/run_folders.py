@@ -31,7 +31,7 @@ def interrupted_folder(config: Config, ckpt_path: str | None) -> Path | None:
         return None
     if read_config(saved) | {"format_version": FORMAT_VERSION} == config:
         return saved.parent
-    with suppress(ValueError):  # An older release wrote fewer defaults down.
+    with suppress(RefusalError):  # An earlier release wrote fewer defaults down.
         if resolve([f"--config={saved}"], read_data=False) == config:
             return saved.parent
     return None

@@ -12,6 +12,7 @@ class Backbone:
     image_size: int
     fixed_size: bool
     crop_share: float
+    crop_mode: str
     interpolation: str
     mean: tuple[float, ...]
     std: tuple[float, ...]
@@ -33,5 +34,11 @@ def find_backbone(name: str) -> Backbone:
         nearest = ", ".join(get_close_matches(name, timm.list_pretrained(), cutoff=0))
         raise RefusalError(f"backbone {name!r} is not one of timm's; nearest: {nearest}.") from None
     return Backbone(
-        own.input_size[-1], own.fixed_input_size, own.crop_pct, own.interpolation, own.mean, own.std
+        own.input_size[-1],
+        own.fixed_input_size,
+        own.crop_pct,
+        own.crop_mode,
+        own.interpolation,
+        own.mean,
+        own.std,
     )

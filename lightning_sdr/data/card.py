@@ -13,7 +13,8 @@ from lightning_sdr.data.normalization import Normalizer
 from lightning_sdr.data.notices import few
 
 CARD_KEY = "data_card"
-_FORMAT_VERSION = 1
+# Version 2 added the framing's `crop_mode` and `fill`, whose defaults are what version 1 did.
+_FORMAT_VERSION = 2
 
 
 @dataclass(frozen=True, eq=False)

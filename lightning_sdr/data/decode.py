@@ -24,23 +24,35 @@ class Framing:
     """Scale the shorter side to `shorter_side`, then crop the centre to `image_size`.
 
     Without a `shorter_side`, the largest central square is cut out first and then scaled.
+
+    Attributes:
+        crop_mode: As in timm. "squash" scales both sides to `shorter_side`. "border" scales the
+            longer side to it, and pads with the colour `fill`.
     """
 
     image_size: int
     shorter_side: int | None = None
     interpolation: str = "bilinear"
+    crop_mode: str = "center"
+    fill: tuple[int, ...] = ()
 
     def __call__(self, image: Image.Image) -> Tensor:
         """Return uint8 (C, H, W) pixels."""
         square = (self.image_size, self.image_size)
         if self.shorter_side is not None:
-            scaled = functional.resize(
-                image, [self.shorter_side], InterpolationMode(self.interpolation)
-            )
-            image = functional.center_crop(scaled, square)
+            image = functional.center_crop(self._scaled(image, self.shorter_side), square)
         elif image.size != square:
             image = ImageOps.fit(image, square, Image.Resampling[self.interpolation.upper()])
         return torch.from_numpy(np.atleast_3d(np.array(image)).transpose(2, 0, 1))
+
+    def _scaled(self, image: Image.Image, side: int) -> Any:
+        how = InterpolationMode(self.interpolation)
+        if self.crop_mode != "border":
+            return functional.resize(image, [side] * (2 if self.crop_mode == "squash" else 1), how)
+        width, height = (max(1, round(own / (max(image.size) / side))) for own in image.size)
+        across, down = (max(0, self.image_size - own) for own in (width, height))
+        margins = [across // 2, down // 2, (across + 1) // 2, (down + 1) // 2]
+        return functional.pad(functional.resize(image, [height, width], how), margins, self.fill)
 
 
 def open_image(path: str, channels: int, bit_depth: int | None = None) -> Image.Image:

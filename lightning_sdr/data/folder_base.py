@@ -20,7 +20,9 @@ class FolderDataModule(ImageDataModule[Images]):
         if backbone is not None:
             own = find_backbone(backbone)
             size = self._given_size or own.image_size
-            self._framing = Framing(size, math.floor(size / own.crop_share), own.interpolation)
+            scaled = math.floor(size / own.crop_share)
+            fill = tuple(round(255 * mean) for mean in own.mean if own.crop_mode == "border")
+            self._framing = Framing(size, scaled, own.interpolation, own.crop_mode, fill)
             self._normalizer = channel_normalizer(own.mean, own.std, self.in_channels, backbone)
         self._layout = find_layout(self.root)
         self.classes = self._layout.classes

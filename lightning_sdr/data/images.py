@@ -1,30 +1,27 @@
 """What every image DataModule shares: its options, its three splits and their loaders."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from abc import abstractmethod
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, Generic, Literal
 
 import torch
 from lightning.pytorch.trainer.states import TrainerFn
-from torch import Tensor
 from typing_extensions import override
 
 from lightning_sdr._checks import check_choice, check_integer, check_number
 from lightning_sdr._errors import RefusalError
 from lightning_sdr.data.card import CARD_KEY, DataCard, check_known
 from lightning_sdr.data.decode import Framing
-from lightning_sdr.data.examples import Batch, Examples, Images
+from lightning_sdr.data.examples import Examples, Images
 from lightning_sdr.data.limits import MAX_BATCH_SIZE, MAX_IMAGE_SIZE
-from lightning_sdr.data.loaders import EvaluationLoader, ResumableDataModule, TrainingLoader
+from lightning_sdr.data.loaders import ResumableDataModule
 from lightning_sdr.data.normalization import NORMALIZATIONS, Normalization, Normalizer
 from lightning_sdr.data.notices import few, notify
 from lightning_sdr.data.splits import split_indices, with_wrong_labels
 
 
-class ImageDataModule(ResumableDataModule, ABC, Generic[Images]):
+class ImageDataModule(ResumableDataModule, Generic[Images]):
     """Batches of normalised float images and their classes.
 
     Args:
@@ -99,12 +96,6 @@ class ImageDataModule(ResumableDataModule, ABC, Generic[Images]):
     @abstractmethod
     def _fit_normalizer(self, images: Images) -> Normalizer: ...
 
-    @abstractmethod
-    def _load(
-        self, split: str, batches: Sequence[Tensor], seed: int | None = None
-    ) -> Iterable[Batch]:
-        """Turn indices into batches. A seed is given in training only, for the augmentation."""
-
     @override
     def setup(self, stage: str) -> None:
         super().setup(stage)
@@ -112,12 +103,7 @@ class ImageDataModule(ResumableDataModule, ABC, Generic[Images]):
             raise RefusalError(self.test_note)
         if not self._splits:
             self._prepare_splits()
-        if len(self._splits["val"]) == 0:
-            if stage == "validate":
-                raise RefusalError("There is nothing to validate on, as val_fraction is 0.")
-            if stage == "fit" and self.trainer is not None:
-                # Lightning warns of an empty loader, and of a missing one.
-                self.trainer.limit_val_batches = 0
+        self._skip_empty_validation(stage)
 
     def _prepare_splits(self) -> None:
         read = self._read()
@@ -161,6 +147,9 @@ class ImageDataModule(ResumableDataModule, ABC, Generic[Images]):
             self._trained_classes = card.classes
             if not classes_only:
                 self._preprocess_as(card)
+            elif card.image_size == self.image_size and card.framing.crop_mode == "center":
+                # A run that began with central crops goes on with them, whatever its backbone's.
+                self._framing = replace(self._framing, crop_mode="center", fill=())
         if self._splits and self._reading() != before:
             self._prepare_splits()
 
@@ -191,29 +180,3 @@ class ImageDataModule(ResumableDataModule, ABC, Generic[Images]):
         # A resumed fit may change its preprocessing on purpose, as progressive resizing does.
         fitting = self.trainer is not None and self.trainer.state.fn == TrainerFn.FITTING
         self.follow(card, classes_only=fitting)
-
-    def _size(self, split: str) -> int:
-        if not self._splits:
-            raise RuntimeError("Call setup('fit') before asking for a loader.")
-        return len(self._splits[split])
-
-    def _evaluation_loader(self, split: str) -> EvaluationLoader:
-        load = partial(self._load, split)
-        return EvaluationLoader(self, self._size(split), self.batch_size, load)
-
-    @override
-    def train_dataloader(self) -> TrainingLoader:
-        load = partial(self._load, "train")
-        return TrainingLoader(self, self._size("train"), self.batch_size, load)
-
-    @override
-    def val_dataloader(self) -> EvaluationLoader:
-        return self._evaluation_loader("val")
-
-    @override
-    def test_dataloader(self) -> EvaluationLoader:
-        return self._evaluation_loader("test")
-
-    @override
-    def predict_dataloader(self) -> EvaluationLoader:
-        return self._evaluation_loader("test")

@@ -1,7 +1,6 @@
 """Two-class LIBSVM files, the user's or the dropout paper's, as batches of sparse rows."""
 
 from collections.abc import Iterator, Sequence
-from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -14,7 +13,7 @@ from lightning_sdr._checks import check_choice, check_integer, check_number
 from lightning_sdr._errors import RefusalError
 from lightning_sdr.data.libsvm_files import SparseExamples, download_bz2, read_libsvm
 from lightning_sdr.data.limits import MAX_BATCH_SIZE
-from lightning_sdr.data.loaders import EvaluationLoader, ResumableDataModule, TrainingLoader
+from lightning_sdr.data.loaders import ResumableDataModule
 from lightning_sdr.data.splits import split_indices
 
 _SITE = "https://www.csie.ntu.edu.tw/~cjlin/libsvmtools/datasets/binary"
@@ -88,11 +87,7 @@ class LibSVMDataModule(ResumableDataModule):
     def setup(self, stage: str) -> None:
         super().setup(stage)
         self._splits = self._splits or self._split(*self._read())
-        if self.val_fraction == 0:
-            if stage == "validate":
-                raise RefusalError("There is nothing to validate on, as val_fraction is 0.")
-            if stage == "fit" and self.trainer is not None:
-                self.trainer.limit_val_batches = 0
+        self._skip_empty_validation(stage)
 
     def _read(self) -> list[SparseExamples]:
         """Return each file's examples, with the training file's columns and labels."""
@@ -132,6 +127,7 @@ class LibSVMDataModule(ResumableDataModule):
         kept, held_out = split_indices(len(train), self.val_fraction, None, self.split_seed)
         return {"train": train.take(kept), "val": train.take(held_out), "test": test}
 
+    @override
     def _load(
         self, split: str, batches: Sequence[Tensor], seed: int | None = None
     ) -> Iterator[tuple[Tensor, Tensor]]:
@@ -146,27 +142,6 @@ class LibSVMDataModule(ResumableDataModule):
                 check_invariants=False,
             )
             yield rows, torch.from_numpy(batch.labels).long()
-
-    def _evaluation_loader(self, split: str) -> EvaluationLoader:
-        size = len(self._splits[split])
-        return EvaluationLoader(self, size, self.batch_size, partial(self._load, split))
-
-    @override
-    def train_dataloader(self) -> TrainingLoader:
-        size = len(self._splits["train"])
-        return TrainingLoader(self, size, self.batch_size, partial(self._load, "train"))
-
-    @override
-    def val_dataloader(self) -> EvaluationLoader:
-        return self._evaluation_loader("val")
-
-    @override
-    def test_dataloader(self) -> EvaluationLoader:
-        return self._evaluation_loader("test")
-
-    @override
-    def predict_dataloader(self) -> EvaluationLoader:
-        return self._evaluation_loader("test")
 
 
 def _few(values: Sequence[float] | np.ndarray) -> str:

@@ -1,7 +1,9 @@
 """Which examples each process gets in each batch, for any kind of data."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +12,7 @@ from lightning.pytorch.trainer.states import TrainerFn, TrainerStatus
 from torch import Tensor
 from typing_extensions import override
 
+from lightning_sdr._errors import RefusalError
 from lightning_sdr._seeding import derive_seed
 from lightning_sdr.callbacks.internals import (
     batches_done,
@@ -20,13 +23,12 @@ from lightning_sdr.callbacks.internals import (
 )
 from lightning_sdr.data.progress import SavedSeed
 
-# From each batch's example indices to the batches. In training it also gets the epoch's seed.
-LoadTraining = Callable[[Sequence[Tensor], int], Iterable[Any]]
-LoadEvaluation = Callable[[Sequence[Tensor]], Iterable[Any]]
 
+class ResumableDataModule(LightningDataModule, ABC):
+    """Three splits and their loaders. Subclasses call `super().setup`, and then fill `_splits`."""
 
-class ResumableDataModule(LightningDataModule):
-    """Keeps the seed that a `TrainingLoader` shuffles with. Subclasses call `super().setup`."""
+    batch_size: int
+    _splits: dict[str, Any]
 
     def __init__(self) -> None:
         super().__init__()
@@ -47,14 +49,51 @@ class ResumableDataModule(LightningDataModule):
         if self.trainer is not None:
             count_saved_batch(self.trainer)
 
+    @abstractmethod
+    def _load(
+        self, split: str, batches: Sequence[Tensor], seed: int | None = None
+    ) -> Iterable[Any]:
+        """Turn indices into batches. A seed is given in training only, for the augmentation."""
+
+    def _skip_empty_validation(self, stage: str) -> None:
+        if len(self._splits["val"]) > 0:
+            return
+        if stage == "validate":
+            raise RefusalError("There is nothing to validate on, as val_fraction is 0.")
+        if stage == "fit" and self.trainer is not None:
+            # Lightning warns of an empty loader, and of a missing one.
+            self.trainer.limit_val_batches = 0
+
+    def _size(self, split: str) -> int:
+        if not self._splits:
+            raise RuntimeError("Call setup('fit') before asking for a loader.")
+        return len(self._splits[split])
+
+    @override
+    def train_dataloader(self) -> "TrainingLoader":
+        return TrainingLoader(self, "train")
+
+    @override
+    def val_dataloader(self) -> "EvaluationLoader":
+        return EvaluationLoader(self, "val")
+
+    @override
+    def test_dataloader(self) -> "EvaluationLoader":
+        return EvaluationLoader(self, "test")
+
+    @override
+    def predict_dataloader(self) -> "EvaluationLoader":
+        return EvaluationLoader(self, "test")
+
 
 class _ShardedLoader:
     """No `DataLoader`, so Lightning leaves the sharing out between processes to us."""
 
-    def __init__(self, data: ResumableDataModule, size: int, batch_size: int) -> None:
+    def __init__(self, data: ResumableDataModule, split: str) -> None:
         self._data = data
-        self._size = size
-        self._batch_size = batch_size
+        self._size = data._size(split)
+        self._batch_size = data.batch_size
+        self._load = partial(data._load, split)
 
     def _rank_and_processes(self) -> tuple[int, int]:
         trainer = self._data.trainer
@@ -71,13 +110,8 @@ class _ShardedLoader:
 class TrainingLoader(_ShardedLoader):
     """Shuffled batches whose order and position follow from the seed and the Trainer's counters."""
 
-    def __init__(
-        self, data: ResumableDataModule, size: int, batch_size: int, load: LoadTraining
-    ) -> None:
-        super().__init__(data, size, batch_size)
-        self._load = load
-        self._resuming = False
-        self._passes_without_trainer = 0
+    _resuming = False
+    _passes_without_trainer = 0
 
     def __iter__(self) -> Iterator[Any]:
         # A generator, as Lightning calls `iter` before it has restored its counters.
@@ -128,12 +162,6 @@ class TrainingLoader(_ShardedLoader):
 
 class EvaluationLoader(_ShardedLoader):
     """Every example exactly once, in order, with as many batches on each process."""
-
-    def __init__(
-        self, data: ResumableDataModule, size: int, batch_size: int, load: LoadEvaluation
-    ) -> None:
-        super().__init__(data, size, batch_size)
-        self._load = load
 
     def __iter__(self) -> Iterator[Any]:
         rank, processes = self._rank_and_processes()

@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import nn
@@ -58,7 +58,14 @@ def bn_comparison_net(
 class LitBNComparisonNet(ImageClassifier):
     """Caffe's three-convolution CIFAR-10 network; it expects `normalization="mean_image"`.
 
-    `classifier_decay_factor` multiplies the weight decay of the last layer's weights.
+    Three 5×5 convolutions, each with pooling, and one linear layer. Caffe's response normalisation,
+    doubled learning rates for biases and second drop of the learning rate are not reproduced.
+
+    Args:
+        batch_norm: Add BatchNorm, with no scale or shift, to each convolution.
+        dropout: The rate behind the last convolution.
+        classifier_decay_factor: Multiplies the weight decay of the last layer's weights. None is
+            Caffe's 250 without BatchNorm, and 1 with it.
     """
 
     _nesterov = False
@@ -74,11 +81,9 @@ class LitBNComparisonNet(ImageClassifier):
         image_size: int = 32,
         learning_rate: float = 0.001,
         learning_rate_drops: Sequence[float] = (6 / 7,),
-        momentum: float = 0.9,
         weight_decay: float = 0.004,
-        classifier_decay_factor: float = 1.0,
-        channels_last: bool = False,
-        compile_network: bool = False,
+        classifier_decay_factor: float | None = 1.0,
+        **training: Any,
     ) -> None:
         check_network_arguments(num_classes, in_channels, image_size, dropout, smallest_image=8)
         check_choice("activation", activation, _ACTIVATIONS)
@@ -90,15 +95,15 @@ class LitBNComparisonNet(ImageClassifier):
             num_classes=num_classes,
             learning_rate=learning_rate,
             learning_rate_drops=learning_rate_drops,
-            momentum=momentum,
             weight_decay=weight_decay,
-            channels_last=channels_last,
-            compile_network=compile_network,
+            **training,
         )
+        if classifier_decay_factor is None:
+            # BatchNorm fixes the features' size, so they cannot make up for a shrunken last layer.
+            classifier_decay_factor = 1 if batch_norm else 250
         self.classifier_decay_factor = check_number(
             "classifier_decay_factor", classifier_decay_factor, 0
         )
-        self.save_hyperparameters()
 
     @override
     @torch.no_grad()

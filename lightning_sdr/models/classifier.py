@@ -34,24 +34,36 @@ CLASS_KEY = "model_class"
 
 
 class ImageClassifier(LightningModule):
-    """Trains `network` by SGD on the cross-entropy, with a learning rate that drops in steps."""
+    """Trains `network` by SGD on the cross-entropy, with a learning rate that drops in steps.
+
+    A subclass declares only the arguments whose default it changes, and passes on the others.
+
+    Args:
+        learning_rate_drops: Fractions of the run at which the learning rate is divided by 10.
+        weight_decay: Applies to every parameter.
+        channels_last: Keep weights and images in channels-last layout, which is often faster.
+        compile_network: Run `network` under `torch.compile`. No `state_dict` key changes.
+    """
 
     _nesterov: ClassVar[bool] = True
     _top5: ClassVar[bool] = False
+    # The arguments here that a subclass sets itself, and does not take.
+    _fixed: ClassVar[tuple[str, ...]] = ()
 
     def __init__(
         self,
         network: nn.Module,
         *,
         num_classes: int,
-        learning_rate: float,
-        learning_rate_drops: Sequence[float],
-        momentum: float,
-        weight_decay: float,
-        channels_last: bool,
-        compile_network: bool,
+        learning_rate: float = 0.1,
+        learning_rate_drops: Sequence[float] = (0.5, 0.75),
+        momentum: float = 0.9,
+        weight_decay: float = 1e-4,
+        channels_last: bool = False,
+        compile_network: bool = False,
     ) -> None:
         super().__init__()
+        self.save_hyperparameters(ignore=["network", *self._fixed])
         self.learning_rate = check_number("learning_rate", learning_rate, 0, open_low=True)
         self.learning_rate_drops = [
             check_number("each of learning_rate_drops", drop, 0, 1, open_low=True)

@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Sequence
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 from torch import nn
 
@@ -97,10 +97,8 @@ class LitConvNet(ImageClassifier):
         image_size: int | None = None,
         learning_rate: float = 0.001,
         learning_rate_drops: Sequence[float] = (0.75,),
-        momentum: float = 0.9,
         weight_decay: float = 0.0,
-        channels_last: bool = False,
-        compile_network: bool = False,
+        **training: Any,
     ) -> None:
         check_choice("variant", variant, get_args(Variant))
         if num_classes is None:
@@ -123,9 +121,6 @@ class LitConvNet(ImageClassifier):
             num_classes=num_classes,
             learning_rate=learning_rate,
             learning_rate_drops=learning_rate_drops,
-            momentum=momentum,
             weight_decay=weight_decay,
-            channels_last=channels_last,
-            compile_network=compile_network,
+            **training,
         )
-        self.save_hyperparameters()

@@ -1,6 +1,6 @@
 """The DenseNets on which Frazier-Logue and Hanson test the stochastic delta rule."""
 
-from collections.abc import Sequence
+from typing import Any
 
 from lightning_sdr.models.arguments import check_network_arguments
 from lightning_sdr.models.classifier import ImageClassifier
@@ -30,12 +30,7 @@ class LitDenseNet(ImageClassifier):
         num_classes: int = 10,
         in_channels: int = 3,
         image_size: int = 32,
-        learning_rate: float = 0.1,
-        learning_rate_drops: Sequence[float] = (0.5, 0.75),
-        momentum: float = 0.9,
-        weight_decay: float = 1e-4,
-        channels_last: bool = False,
-        compile_network: bool = False,
+        **training: Any,
     ) -> None:
         check_network_arguments(num_classes, in_channels, image_size, dropout, smallest_image=4)
         network = densenet(
@@ -48,14 +43,4 @@ class LitDenseNet(ImageClassifier):
             num_classes=num_classes,
             in_channels=in_channels,
         )
-        super().__init__(
-            network,
-            num_classes=num_classes,
-            learning_rate=learning_rate,
-            learning_rate_drops=learning_rate_drops,
-            momentum=momentum,
-            weight_decay=weight_decay,
-            channels_last=channels_last,
-            compile_network=compile_network,
-        )
-        self.save_hyperparameters()
+        super().__init__(network, num_classes=num_classes, **training)

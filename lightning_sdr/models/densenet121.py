@@ -1,6 +1,7 @@
 """torchvision's DenseNet-121, for ImageNet."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torchvision
 from torch import Tensor, nn
@@ -41,23 +42,11 @@ class LitDenseNet121(ImageClassifier):
         num_classes: int = 1000,
         in_channels: int = 3,
         image_size: int = 224,
-        learning_rate: float = 0.1,
         learning_rate_drops: Sequence[float] = (1 / 3, 2 / 3),
-        momentum: float = 0.9,
-        weight_decay: float = 1e-4,
-        channels_last: bool = False,
-        compile_network: bool = False,
+        **training: Any,
     ) -> None:
         check_network_arguments(num_classes, in_channels, image_size, dropout, smallest_image=32)
         network = densenet121(num_classes, in_channels, dropout)
         super().__init__(
-            network,
-            num_classes=num_classes,
-            learning_rate=learning_rate,
-            learning_rate_drops=learning_rate_drops,
-            momentum=momentum,
-            weight_decay=weight_decay,
-            channels_last=channels_last,
-            compile_network=compile_network,
+            network, num_classes=num_classes, learning_rate_drops=learning_rate_drops, **training
         )
-        self.save_hyperparameters()

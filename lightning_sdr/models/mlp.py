@@ -3,6 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import Any
 
 from torch import nn
 
@@ -43,22 +44,8 @@ class LitMLP(ImageClassifier):
         in_channels: int = 1,
         image_size: int = 8,
         learning_rate: float = 0.05,
-        learning_rate_drops: Sequence[float] = (0.5, 0.75),
-        momentum: float = 0.9,
-        weight_decay: float = 1e-4,
-        channels_last: bool = False,
-        compile_network: bool = False,
+        **training: Any,
     ) -> None:
         check_network_arguments(num_classes, in_channels, image_size, dropout, smallest_image=1)
         network = mlp(in_channels * image_size**2, hidden_sizes, num_classes, dropout)
-        super().__init__(
-            network,
-            num_classes=num_classes,
-            learning_rate=learning_rate,
-            learning_rate_drops=learning_rate_drops,
-            momentum=momentum,
-            weight_decay=weight_decay,
-            channels_last=channels_last,
-            compile_network=compile_network,
-        )
-        self.save_hyperparameters()
+        super().__init__(network, num_classes=num_classes, learning_rate=learning_rate, **training)

@@ -23,6 +23,13 @@ class LitParityNet(ImageClassifier):
     """
 
     _nesterov = False
+    _fixed = (
+        "num_classes",
+        "learning_rate_drops",
+        "weight_decay",
+        "channels_last",
+        "compile_network",
+    )
 
     def __init__(
         self,
@@ -54,11 +61,8 @@ class LitParityNet(ImageClassifier):
             learning_rate_drops=(),
             momentum=momentum,
             weight_decay=0.0,
-            channels_last=False,
-            compile_network=False,
         )
         self.num_bits = num_bits
-        self.save_hyperparameters()
 
     @override
     def forward(self, images: Tensor) -> Tensor:

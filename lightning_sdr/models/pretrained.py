@@ -57,8 +57,11 @@ class LitPretrained(ImageClassifier):
         frozen_share: The share of the backbone's weights, from its input on, that is not trained.
         freeze_batch_norm: Keep BatchNorm's pre-trained statistics.
         image_size: By default, the backbone's own.
-        learning_rate: The backbone's peak rate; the classifier's is ten times that.
+        learning_rate: The backbone's peak rate; the classifier's is ten times that. It rises
+            over the first tenth of the run, and falls along a cosine.
     """
+
+    _fixed = ("learning_rate_drops", "momentum")
 
     def __init__(
         self,
@@ -95,14 +98,11 @@ class LitPretrained(ImageClassifier):
             ),
             num_classes=num_classes,
             learning_rate=learning_rate,
-            learning_rate_drops=(),
-            momentum=0.9,
             weight_decay=weight_decay,
             channels_last=channels_last,
             compile_network=compile_network,
         )
         self.freeze_batch_norm = freeze_batch_norm
-        self.save_hyperparameters()
 
     @override
     def on_train_start(self) -> None:

@@ -1,7 +1,7 @@
 """A small BatchNorm convnet that trains quickly on a CPU."""
 
 from collections import OrderedDict
-from collections.abc import Sequence
+from typing import Any
 
 from torch import nn
 
@@ -44,24 +44,10 @@ class LitSmallConvNet(ImageClassifier):
         num_classes: int = 10,
         in_channels: int = 3,
         image_size: int = 32,
-        learning_rate: float = 0.1,
-        learning_rate_drops: Sequence[float] = (0.5, 0.75),
-        momentum: float = 0.9,
         weight_decay: float = 5e-4,
-        channels_last: bool = False,
-        compile_network: bool = False,
+        **training: Any,
     ) -> None:
         check_network_arguments(num_classes, in_channels, image_size, dropout, smallest_image=8)
         width = check_integer("width", width, 1, MAX_WIDTH)
         network = small_convnet(width, in_channels, num_classes, dropout)
-        super().__init__(
-            network,
-            num_classes=num_classes,
-            learning_rate=learning_rate,
-            learning_rate_drops=learning_rate_drops,
-            momentum=momentum,
-            weight_decay=weight_decay,
-            channels_last=channels_last,
-            compile_network=compile_network,
-        )
-        self.save_hyperparameters()
+        super().__init__(network, num_classes=num_classes, weight_decay=weight_decay, **training)

@@ -9,6 +9,7 @@ import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+import lightning_sdr
 from lightning_sdr._checks import check_version
 from lightning_sdr._errors import RefusalError
 from lightning_sdr.recipes.packaged import packaged_paths as packaged_paths
@@ -16,7 +17,7 @@ from lightning_sdr.recipes.yaml_limits import check_size
 
 Config = dict[str, Any]
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _MAX_MIB = 1
 
 
@@ -69,8 +70,24 @@ def _load(stream: IO[Any], source: str) -> Config:
         raise RefusalError(f"{source} has too deep a nesting of interpolations.") from None
     if not isinstance(config, dict):
         raise RefusalError(f"{source} must hold `key: value` lines, not a list.")
-    check_version(source, config.pop("format_version", FORMAT_VERSION), FORMAT_VERSION)
+    if check_version(source, config.pop("format_version", FORMAT_VERSION), FORMAT_VERSION) == 1:
+        _upgrade_from_1(cast(Config, config))
     return cast(Config, config)
+
+
+def _upgrade_from_1(config: Config) -> None:
+    """Version 1 had no ceiling on σ, and could name a class by a module that has since moved."""
+    delta_rules = [config.get("sdr")]
+    for spec in class_specs(config):
+        path = str(spec["class_path"])
+        name = path.rpartition(".")[2]
+        if path.startswith("lightning_sdr.") and name in lightning_sdr.__all__:
+            spec["class_path"] = path = f"lightning_sdr.{name}"
+        if path.removeprefix("lightning_sdr.") in ("DeltaRule", "StochasticDeltaRule"):
+            delta_rules.append(spec.setdefault("init_args", {}))
+    for settings in delta_rules:
+        if isinstance(settings, dict):
+            settings.setdefault("max_ratio", None)
 
 
 def dump_config(config: Config) -> str:

@@ -11,11 +11,9 @@ from lightning_sdr._errors import RefusalError
 from lightning_sdr.data.card import DataCard
 from lightning_sdr.recipes.files import FORMAT_VERSION, Config
 from lightning_sdr.recipes.parser import instantiate, parsing
-from lightning_sdr.recipes.stacking import METHOD_KEYS, NO_RULE, Stack, is_ours
+from lightning_sdr.recipes.stacking import METHOD_KEYS, NO_RULE, Stack, is_ours, is_pretrained
 
 _SET_BY_DATA = ("num_classes", "in_channels", "image_size")
-# A run is known by its config, which must not change when a release adds an argument.
-_LEFT_OUT_WHEN_UNSET = ("backbone", "bit_depth")
 
 
 def resolve(args: Sequence[str], *, allow_missing: bool = False, read_data: bool = True) -> Config:
@@ -27,7 +25,9 @@ def resolve(args: Sequence[str], *, allow_missing: bool = False, read_data: bool
     stack = Stack(args)
     with parsing(stack.parser_args()) as parser:
         parsed = parser.parse_args(stack.parser_args())
-        dumped = yaml.safe_load(parser.dump(parsed, format="yaml", skip_unset=False))
+        dumped = yaml.safe_load(
+            parser.dump(parsed, format="yaml", skip_unset=False, skip_validation=True)
+        )
     config: Config = {"format_version": FORMAT_VERSION} | dumped
     if not config.get("model"):
         raise RefusalError(
@@ -52,17 +52,13 @@ def resolve(args: Sequence[str], *, allow_missing: bool = False, read_data: bool
     if is_ours(config["model"]["class_path"]):
         _check_dropout_has_a_rate(config)
         _share_backbone(config, parsed, stack)
+        _reach_frozen_layers(config, stack)
         if config["data"] and read_data and not missing:
             try:
                 _copy_counts(config, parsed["data"], stack)
             except FileNotFoundError:
                 if not allow_missing:
                     raise
-    if config["data"] and is_ours(config["data"]["class_path"]):
-        arguments = config["data"].get("init_args", {})
-        for name in _LEFT_OUT_WHEN_UNSET:
-            if arguments.get(name) is None:
-                arguments.pop(name, None)
     return config
 
 
@@ -87,6 +83,14 @@ def _share_backbone(config: Config, parsed: Namespace, stack: Stack) -> None:
         if flag in stack.short_flags:
             raise RefusalError(f"{flag} follows --model.backbone, {backbone}; leave it out.")
     config["data"]["init_args"]["backbone"] = parsed["data.init_args.backbone"] = backbone
+
+
+def _reach_frozen_layers(config: Config, stack: Stack) -> None:
+    """A backbone's frozen layers are rounded, or run on analog hardware, like the others."""
+    noise = config.get("weight_noise")
+    if noise and is_pretrained(config["model"]["class_path"]):
+        for_hardware = noise["rule"]["class_path"].endswith((".Rounding", ".AnalogNoise"))
+        noise["frozen"] |= for_hardware and "--weight_noise.frozen" not in stack.stated
 
 
 def _copy_counts(config: Config, parsed_data: Namespace, stack: Stack) -> None:

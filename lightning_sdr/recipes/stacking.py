@@ -43,6 +43,11 @@ def is_ours(class_path: str | None) -> bool:
     return str(class_path).startswith("lightning_sdr.")
 
 
+def is_pretrained(class_path: Any) -> bool:
+    module, _, name = str(class_path).rpartition(".")
+    return name == "LitPretrained" and (not module or is_ours(module))
+
+
 class Stack:
     """Command-line arguments, with each `--config` read and each overlay expanded."""
 
@@ -56,6 +61,8 @@ class Stack:
             meant = f"--{words[0]}" if "=" in words[0] else f"--config {words[0]}"
             raise RefusalError(f"Unexpected argument {words[0]!r}; did you mean {meant}?")
         self.short_flags = {flag.replace(".init_args", "") for flag, _ in flags}
+        # Those, and the flags that the methods' settings in configs stand for.
+        self.stated = set(self.short_flags)
         self._common: list[str] = []
         self._model: str | None = None
         self._recipe: str | None = None
@@ -145,6 +152,7 @@ class Stack:
         )
 
     def _add_mapping(self, config: Config, source: str) -> None:
+        self._note_model(model_class(config) or self._model)
         for key, merged in self.extras.items():
             merged.update(_mapping(config.pop(key, None), key, source))
         for key in METHOD_KEYS:
@@ -160,9 +168,14 @@ class Stack:
                 section = _mapping(config.get(key), key, source)
                 if "init_args" in section:
                     config[key]["init_args"] = _mapping(section["init_args"], "init_args", source)
-        self._model = model_class(config) or self._model
         if config:
             self._common.append(f"--config={dump_config(config)}")
+
+    def _note_model(self, class_path: str | None) -> None:
+        if is_pretrained(class_path) and not is_pretrained(self._model):
+            # Wherever it is named, as in a saved config, it needs the values for trained weights.
+            self.extras["overlays"] |= read_config(packaged_paths()[PRETRAINED])["overlays"]
+        self._model = class_path
 
     def _add_method(self, key: str, settings: Any, source: str) -> None:
         if settings is None or settings is False:
@@ -172,6 +185,7 @@ class Stack:
         for cadence, other in _OTHER_CADENCE.items():
             if settings.get(cadence) is not None:
                 settings.setdefault(other, None)
+        self.stated |= {f"--{key}.{name}" for name in settings}
         args = self.methods.setdefault(key, [])
         if settings:
             args.append(f"--config={dump_config({key: settings})}")
@@ -186,7 +200,7 @@ class Stack:
             raise RefusalError(f"{flag} needs a value.")
         if key not in METHOD_KEYS:
             if flag in ("--model", "--model.class_path"):
-                self._model = value
+                self._note_model(value)
             self._common.append(argument)
         elif not option:
             if value is None:

@@ -49,6 +49,7 @@ def test_a_resume_goes_on_in_its_folder_and_ends_on_the_unbroken_weights(capsys)
     assert len(list(RUNS.glob("version_1/logs/*/metrics.csv"))) == 3
 
 
+@pytest.mark.slow
 def test_a_long_epoch_is_saved_at_the_ends_of_windows(monkeypatch):
     monkeypatch.setattr(checkpoints, "_SECONDS_BETWEEN_SAVES", 0)
     monkeypatch.setattr(checkpoints, "_STEPS_BETWEEN_CLOCK_READS", 1)
@@ -60,6 +61,7 @@ def test_a_long_epoch_is_saved_at_the_ends_of_windows(monkeypatch):
     assert_same_training(last(0), last(1))
 
 
+@pytest.mark.slow
 def test_a_users_model_checkpoint_saves_nothing_inside_a_window():
     line = f"fit {NOISY} {EVERY_STEP} --trainer.accumulate_grad_batches 4"
     run(line)

@@ -47,6 +47,7 @@ def signalled(line, name, moment):
     return stop.value.code
 
 
+@pytest.mark.slow
 def test_sigterm_anywhere_saves_fails_and_resumes_exactly(capsys):
     line, before = f"{FIT} --trainer.accumulate_grad_batches 4", signal.getsignal(signal.SIGTERM)
     for command, moment, steps in [
@@ -121,10 +122,12 @@ def test_a_run_holds_its_folder_against_a_second_resume(capsys, monkeypatch):
             pass
         tried.append("end")
 
-    tried = []
+    tried, killed = [], LAST.with_name(".last.ckpt.0123.partial")
+    killed.touch()
     monkeypatch.setattr(f"{OWN}.Signal.on_train_end", intrude)
     run(RESUME)
     assert tried == ["end"]
+    assert not killed.exists()
 
 
 @pytest.mark.parametrize(
@@ -149,6 +152,7 @@ def test_help_survives_a_windows_code_page(monkeypatch):
 
 
 @pytest.mark.parametrize("unbuffered", ["", "1"])
+@pytest.mark.slow
 def test_a_reader_that_stops_early_gets_no_complaint(unbuffered):
     reader, writer = os.pipe()
     os.close(reader)
@@ -169,6 +173,7 @@ def test_a_reader_that_stops_early_gets_no_complaint(unbuffered):
         *(f"{command} --help" for command in ("predict", "export", "compare", "plot")),
     ],
 )
+@pytest.mark.slow
 def test_the_quick_commands_import_no_torch(line):
     done = run_python(f"-X importtime -m lightning_sdr {line}")
     imported = {row.rpartition("|")[2].strip() for row in done.stderr.splitlines()}
@@ -177,6 +182,7 @@ def test_the_quick_commands_import_no_torch(line):
     assert not {"torch", "lightning", "omegaconf"} & imported
 
 
+@pytest.mark.slow
 def test_the_package_works_without_its_source_files():
     shutil.copytree(REPOSITORY / "lightning_sdr", "frozen/lightning_sdr")
     for source in Path("frozen").rglob("*.py"):

@@ -2,9 +2,12 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
+from lightning_sdr.data import limits
+from lightning_sdr.models import LitMLP
 from lightning_sdr.recipes import overlay_names, recipe_names
-from tests.cli.commands import OWN, OWN_MODEL, TINY, run
+from tests.cli.commands import OWN, OWN_MODEL, TINY, refusal, run
 
 Q = f"fit {TINY}"
 
@@ -75,6 +78,12 @@ BAD_INPUT = [
     (f"fit --model {OWN}.Regressor --model.width 2", "no training data"),
     (f"fit {OWN_MODEL} --config dropout", "under `overlays: {dropout: ...}`"),
     (f"fit {OWN_MODEL} --config fast", "under `overlays: {fast: ...}`"),
+    (f"{Q} --model.hidden_sizes wide", "hidden_sizes must be a list such as [1, 2], got 'wide'."),
+    (f"{Q} --model lightning_sdr.models.LitMPL", "did you mean 'LitMLP'?"),
+    (f"{Q} --trainer.callbacks+=EarlyStopping", "add --trainer.callbacks.monitor"),
+    (f"{Q} --optimizer Adam --optimizer.rate 1", "Adam has no argument 'rate'"),
+    (f"{Q} --config '{{data: {{init_args: {{size: 3}}}}}}'", "DigitsDataModule has no argument"),
+    (f"{Q} --start_from gone", "--start_from gone does not exist"),
     (f"test {OWN_MODEL}", "nothing to test"),
 ]
 
@@ -90,6 +99,20 @@ def test_bad_input_gets_one_line_and_leaves_no_run(line, message, capsys):
     assert not list(Path().glob("runs/*/*"))
 
 
+def test_early_stopping_on_a_metric_that_is_not_logged_is_one_line(capsys):
+    stopper = "--trainer.callbacks+=EarlyStopping --trainer.callbacks.monitor val_loss"
+    assert "`val/loss`" in refusal(f"{Q} {stopper}", capsys)
+
+
+def test_a_model_too_large_for_memory_is_one_line_and_leaves_no_run(capsys, monkeypatch):
+    monkeypatch.setattr(limits, "_memory_size", lambda: 2**20)
+    assert "lower hidden_sizes" in refusal(f"{Q} --model.hidden_sizes [4000]", capsys)
+    assert "Training this model needs" in refusal(f"{Q} --model.hidden_sizes [2000]", capsys)
+    monkeypatch.setattr(LitMLP, "forward", lambda *_: torch.empty(2**55))
+    assert "Out of memory" in refusal(Q, capsys)
+    assert not list(Path().glob("runs/*/*"))
+
+
 @pytest.mark.parametrize("where", ["init", "step"])
 def test_a_bug_in_a_users_class_keeps_its_traceback(where):
     with pytest.raises(ValueError, match=r"^a bug of the user's$") as raised:
@@ -98,7 +121,8 @@ def test_a_bug_in_a_users_class_keeps_its_traceback(where):
 
 
 @pytest.mark.parametrize(
-    ("source", "kind"), [("import not_installed", ImportError), ("def f(:", SyntaxError)]
+    ("source", "kind"),
+    [("import not_installed", ImportError), ("def f(:", SyntaxError), ("(1).up", AttributeError)],
 )
 def test_a_users_module_that_fails_to_import_keeps_its_traceback(source, kind, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))

@@ -136,7 +136,7 @@ def test_bad_requests_are_refused_and_write_nothing(photo_run, capsys):
     Path("empty").mkdir()
     Path("mine.csv").write_text("a day's work")
     newer = load(photo_run / "checkpoints/last.ckpt")
-    newer["ImageFolderDataModule"]["data_card"]["version"] = 2
+    newer["ImageFolderDataModule"]["data_card"]["version"] = 3
     torch.save(newer, "newer.ckpt")
     before = sorted(Path().rglob("*"))
     for line, message in [
@@ -150,8 +150,18 @@ def test_bad_requests_are_refused_and_write_nothing(photo_run, capsys):
         (f"photos {photo_run}", "photos holds no checkpoints/last.ckpt"),
         ("gone photos", "gone does not exist"),
         ("photos/test/cat/0.png photos", "is not a Lightning checkpoint"),
-        ("newer.ckpt photos", "data card has format version 2"),
+        ("newer.ckpt photos", "data card has format version 3"),
     ]:
         assert message in refusal(f"predict {line}", capsys)
     assert sorted(Path().rglob("*")) == before
     assert Path("mine.csv").read_text() == "a day's work"
+
+
+def test_an_output_that_appears_meanwhile_is_kept(photo_run, monkeypatch, capsys):
+    read = DataCard.read
+    monkeypatch.setattr(
+        DataCard, "read", lambda *args: Path("o.csv").write_text("1st") and read(*args)
+    )
+    assert "o.csv exists" in refusal(f"predict {photo_run} photos/test --output o.csv", capsys)
+    assert Path("o.csv").read_text() == "1st"
+    assert not list(Path().glob(".*"))

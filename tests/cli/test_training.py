@@ -8,7 +8,15 @@ from lightning.pytorch.cli import LightningCLI
 
 from lightning_sdr.data import DigitsDataModule
 from lightning_sdr.models import LitMLP
-from tests.cli.commands import OWN_MODEL, TINY, assert_same_training, load, printed_rows, run
+from tests.cli.commands import (
+    OWN_MODEL,
+    TINY,
+    assert_same_training,
+    load,
+    printed_rows,
+    refusal,
+    run,
+)
 from tests.cli.own_code import Lines, Regressor
 
 
@@ -18,6 +26,7 @@ def fit(line, capsys):
 
 
 @pytest.mark.parametrize("overlay", ["", "--config sdr"])
+@pytest.mark.slow
 def test_the_quickstart_passes_95_percent_with_a_progress_bar(overlay, capsys):
     run(f"fit --config quickstart {overlay} --trainer.accelerator cpu")
     output = capsys.readouterr().out
@@ -52,10 +61,16 @@ def test_a_saved_config_replays_its_run_in_a_new_folder(capsys):
     assert_same_training(first["checkpoint"], second["checkpoint"])
 
 
-def test_plot_draws_a_run(capsys):
+def test_plot_draws_a_run_again_but_not_over_a_users_page(capsys):
     command = fit(f"{TINY} --config sdr", capsys)["curves"]
     run(command.removeprefix("lightning-sdr "))
-    assert list(Path("runs/quickstart-sdr/version_0").glob("*.html"))
+    (page,) = Path("runs/quickstart-sdr/version_0").glob("*.html")
+    page.write_bytes(page.read_bytes() + b"stale")
+    run(command.removeprefix("lightning-sdr "))
+    assert not page.read_bytes().endswith(b"stale")
+    Path("index.html").write_text("<title>My own page</title>")
+    assert "index.html exists" in refusal(f"plot {page.parent} --output index.html", capsys)
+    assert Path("index.html").read_text() == "<title>My own page</title>"
 
 
 def test_print_config_writes_nothing_and_reads_back_the_same(capsys):

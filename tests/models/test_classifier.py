@@ -115,6 +115,8 @@ def test_a_diverged_model_shows_in_the_loss():
     scores = Scores(3, top5=False)
     scores.add(torch.tensor([[0.0, 1.0, 2.0], [math.nan] * 3]), torch.tensor([2, 1]))
     assert scores.loss.compute().isnan()
+    scores.add(torch.full((2, 3), math.nan), torch.tensor([0, 0]))
+    assert scores.accuracy.compute() == 1 / 4
 
 
 def test_scores_take_the_empty_batch_of_a_process_without_examples():

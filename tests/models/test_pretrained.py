@@ -1,16 +1,20 @@
 import shlex
 import sys
+from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 import timm
 import torch
+from PIL import Image
 from torchvision import datasets
 
 from lightning_sdr.data import ImageFolderDataModule, ImageNetDataModule
+from lightning_sdr.data.card import DataCard, find_card
 from lightning_sdr.models import LitPretrained
 from lightning_sdr.recipes import build, describe, resolve
-from tests.cli.commands import QUIET, refusal, rows_of
+from tests.cli.commands import QUIET, refusal, rows_of, run
 from tests.data.stand_ins import whole, write_image_folder
 from tests.helpers import quiet_trainer
 
@@ -29,6 +33,50 @@ def test_images_get_timms_own_transform(data_class, name, tmp_path):
     data.setup("test")
     expected = whole(torch.utils.data.DataLoader(theirs))
     torch.testing.assert_close(whole(data.test_dataloader()), expected)
+
+
+@pytest.mark.parametrize("crop_mode", ["center", "squash", "border"])
+def test_each_crop_mode_is_timms_and_the_card_keeps_it(crop_mode, monkeypatch):
+    own = replace(timm.get_pretrained_cfg(TINY_BACKBONE), crop_mode=crop_mode)
+    monkeypatch.setattr(timm, "get_pretrained_cfg", lambda *_, **__: own)
+    write_image_folder(Path(), {"train": 6, "test": 3})
+    data = ImageFolderDataModule(root=".", backbone=TINY_BACKBONE, image_size=33)
+    data.setup("fit")
+    torch.save(data.state_dict(), "state.pt")
+    card = find_card({"data": torch.load("state.pt", weights_only=True)})
+    theirs = timm.data.create_transform(
+        **timm.data.resolve_data_config({"img_size": 33}, pretrained_cfg=own.to_dict())
+    )
+    random = np.random.default_rng(0)
+    for height, width in [(20, 90), (90, 20), (34, 35), *random.integers(8, 120, (20, 2))]:
+        image = Image.fromarray(random.integers(0, 256, (height, width, 3), np.uint8))
+        torch.testing.assert_close(card.normalizer(card.framing(image)), theirs(image))
+
+    # The first format's runs were all cropped to the centre, and go on so.
+    old = card.stored() | {"version": 1}
+    del old["framing"]["crop_mode"], old["framing"]["fill"]
+    data.follow(DataCard.from_stored(old), classes_only=True)
+    assert data.card.framing == replace(card.framing, crop_mode="center", fill=())
+
+
+def test_a_finished_run_is_rounded_whole_and_keeps_the_values_for_trained_weights(capsys):
+    write_image_folder(Path())
+    line = f"--config pretrained {SMALL} --model.weights false --trainer.max_epochs 1"
+    first = rows_of(f"fit {line}", capsys)
+    second = rows_of(f"fit --start_from {first['checkpoint']} --config rounding", capsys)
+    saved = torch.load(second["checkpoint"], weights_only=True)
+    matrices = [name for name, value in saved["state_dict"].items() if value.dim() > 1]
+    assert saved["callbacks"]["WeightNoiseCallback"]["perturbed"] == matrices
+
+    def again(flags):
+        return resolve(shlex.split(f"--config {first['config']} {flags}"))
+
+    assert again("--config sdr")["sdr"]["sigma_init"] == 0
+    assert again("--weight_noise.rule Rounding --weight_noise.rule.bits 3")["weight_noise"][
+        "frozen"
+    ]
+    run(f"fit {line} --config rounding --weight_noise.frozen false")
+    assert "The frozen 'network.backbone." in capsys.readouterr().err
 
 
 def test_the_weights_are_read_once_and_the_checkpoint_then_needs_none(capsys):
@@ -68,16 +116,17 @@ def test_a_transformer_takes_another_image_size():
 
 
 @pytest.mark.filterwarnings("ignore:.*noise_ratio")  # Four steps say nothing on the noise's size.
+@pytest.mark.slow
 def test_every_noise_overlay_changes_the_fine_tuning():
     write_image_folder(Path())
 
     def trained(overlays):
         line = f"--config pretrained {overlays} {SMALL} --model.weights false --data.batch_size 7"
-        run = build(
+        made = build(
             resolve(shlex.split(line)), max_epochs=1, logger=False, enable_checkpointing=False
         )
-        run.trainer.fit(run.model, datamodule=run.data)
-        return torch.cat([value.flatten() for value in run.model.parameters()])
+        made.trainer.fit(made.model, datamodule=made.data)
+        return torch.cat([value.flatten() for value in made.model.parameters()])
 
     control = trained("")
     noises = set(describe(["--config=pretrained"]).overlays) - {"fast", "image-folder"}

@@ -46,7 +46,7 @@ def test_a_config_reads_the_same_however_it_was_saved(content):
         (b"sdr: 0.1\n", "sdr in my settings.yml must hold `key: value` lines"),
         (b"sdr:\n  beta: ${oops\n", "bad value at sdr.beta"),
         (CLEAN.encode("cp1252"), "not UTF-8"),
-        (b"format_version: 2\n", "format version 2"),
+        (b"format_version: 3\n", "format version 3"),
         (b"sdr: " + b"[" * 5000 + b"]" * 5000, "limit of 32 levels"),
         (b"a: &a [[[[[[[[[[[[[[[[[1]]]]]]]]]]]]]]]]]\nb: " + b"[" * 17 + b"*a" + b"]" * 17, "32"),
         (b"a: &a [*a]\n", "inside its own anchor"),
@@ -64,9 +64,24 @@ def test_a_broken_config_is_named_with_its_fault(content, message):
 @needs("lightning", "2.6")
 def test_a_config_saved_by_the_first_release_still_builds():
     config = resolve(["--config", str(SAVED)])
-    assert config["format_version"] == 1
+    assert config["format_version"] == 2
     assert config["sdr"]["sigma_init"] == "half_xavier"
+    assert config["sdr"]["max_ratio"] is None
     run = build(config, logger=False)
     assert run.model.hparams["dropout"] == 0.5
     names = [type(callback).__name__ for callback in run.trainer.callbacks]
     assert names[:2] == ["StochasticDeltaRule", "EvolutionalDropoutCallback"]
+
+
+@needs("lightning", "2.6")
+def test_rules_in_a_first_format_config_have_no_ceiling_and_are_found_where_they_are_now():
+    saved = SAVED.with_name("config-v1-callbacks.yaml")
+    assert "lightning_sdr.sdr.rules" in saved.read_text()
+    config = resolve([f"--config={saved}"])
+    assert config["weight_noise"]["rule"]["class_path"] == "lightning_sdr.RelativeNoise"
+    paper, wrapped = build(config | {"weight_noise": None}, logger=False).trainer.callbacks[:2]
+    assert (paper.rule.max_ratio, wrapped.rule.max_ratio, wrapped.rule.beta) == (None, None, 0.2)
+
+
+def test_a_config_without_a_version_means_todays_defaults():
+    assert resolve_file(CLEAN.encode())["sdr"]["max_ratio"] == 0.2

@@ -1,6 +1,7 @@
 """Every packaged recipe, with every overlay."""
 
 import bz2
+import shlex
 from pathlib import Path
 
 import pytest
@@ -15,9 +16,12 @@ from lightning_sdr.recipes import (
     recipe_names,
     resolve,
 )
+from lightning_sdr.recipes.building import build_part
+from tests.cli.commands import OWN_MODEL, QUIET, rows_of
 from tests.data.stand_ins import work_offline, write_image_folder, write_torchvision_sets
 from tests.helpers import needs
 
+NO_METHODS = {"fast", "image-folder", "pretrained"}
 LIBSVM_FILES = ["real-sim", "news20.binary", "rcv1_train.binary", "rcv1_test.binary"]
 
 
@@ -34,6 +38,11 @@ def stand_ins(tmp_path_factory):
 
 def stack(recipe, *overlays):
     return [f"--config={name}" for name in (recipe, *overlays)]
+
+
+def each_recipe(quick):
+    cases = [pytest.param(n, marks=[pytest.mark.slow] * (n not in quick)) for n in recipe_names()]
+    return pytest.mark.parametrize("recipe", cases)
 
 
 def data_flags(recipe, root):
@@ -65,17 +74,7 @@ def weights_after_a_step(args):
 
 
 @pytest.mark.filterwarnings("ignore:.*noise_ratio")  # One step says nothing on the noise's size.
-@pytest.mark.parametrize(
-    "recipe",
-    [
-        pytest.param(
-            name,
-            marks=[pytest.mark.slow]
-            * name.startswith(("densenet", "convnet-cifar", "convnet-svhn")),
-        )
-        for name in recipe_names()
-    ],
-)
+@each_recipe(quick=("quickstart", "parity", "logistic-libsvm"))
 @needs("torch", "2.6")  # For `set_stance`.
 def test_each_overlay_changes_a_training_step_or_is_refused(recipe, stand_ins, monkeypatch):
     work_offline(monkeypatch)
@@ -107,7 +106,7 @@ def test_the_fast_overlay_compiles_and_takes_nearly_the_same_step():
     torch.testing.assert_close(fast, plain, rtol=0, atol=2e-3)
 
 
-@pytest.mark.parametrize("recipe", recipe_names())
+@each_recipe(quick=("bn-comparison-cifar10", "logistic-rcv1"))
 def test_a_recipe_has_no_noise_and_its_methods_leave_the_optimiser_alone(recipe):
     def split(args):
         config = resolve(stack(recipe) + args, allow_missing=True)
@@ -119,7 +118,7 @@ def test_a_recipe_has_no_noise_and_its_methods_leave_the_optimiser_alone(recipe)
     (noise, _), rest = split([])
     assert not any(noise)
     description = describe(stack(recipe))
-    for overlay in set(description.overlays) - {"fast", "image-folder", "pretrained"}:
+    for overlay in set(description.overlays) - NO_METHODS:
         assert split([f"--config={overlay}"])[1] == rest, overlay
     arms = description.compare.get("arms", {}).values()
     assert len({repr(split(as_arguments(parse_changes("arm", arm)))) for arm in arms}) == len(arms)
@@ -143,6 +142,40 @@ def test_the_densenets_have_the_papers_and_the_repositorys_values(
     ran = resolve(stack(recipe, "sdr-reference"))["sdr"]
     assert (ran["beta"], ran["zeta"], ran["anneal"]) == reference
     assert (ran["sigma_init"], ran["updates_per_epoch"]) == ("reference", 2)
+
+
+@pytest.mark.parametrize("recipe", sorted(set(recipe_names()) - {"quickstart"}))
+def test_the_papers_recipes_keep_the_methods_as_printed(recipe):
+    def settings(overlay, key):
+        return resolve(stack(recipe, overlay), allow_missing=True, read_data=False)[key]
+
+    suited = describe(stack(recipe)).overlays
+    for overlay in {"sdr", "sdr-reference"}.intersection(suited):
+        assert settings(overlay, "sdr")["max_ratio"] is None
+    if recipe.startswith(("convnet", "bn-")):
+        assert settings("evolutional-dropout", "evolutional_dropout")["sampler"] == "multinomial"
+
+
+@pytest.mark.parametrize("model", [stack("quickstart"), shlex.split(OWN_MODEL)])
+def test_on_any_other_model_the_sdr_overlay_is_the_callback_as_it_comes(model):
+    overlay, bare = (resolve([*model, flag])["sdr"] for flag in ("--config=sdr", "--sdr=true"))
+    assert overlay == bare | {"updates_per_epoch": 2}
+    assert overlay["max_ratio"] == 0.2
+
+
+def test_the_batch_norm_flag_alone_brings_the_last_layers_decay_back_to_the_others():
+    for flag, factor in (("false", 250), ("true", 1)):
+        config = resolve([*stack("bn-comparison-cifar10"), f"--model.batch_norm={flag}"])
+        assert build_part(config, "model").classifier_decay_factor == factor
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "overlay", sorted(set(describe(stack("quickstart")).overlays) - NO_METHODS)
+)
+def test_no_overlay_ruins_the_quickstart(overlay, capsys):
+    rows = rows_of(f"fit --config quickstart --config {overlay} {QUIET}", capsys)
+    assert float(rows["test/accuracy"]) > 0.95
 
 
 def test_the_manual_names_every_packaged_config():

@@ -103,7 +103,7 @@ def test_a_users_recipe_gives_overlays_its_own_values_and_adds_new_ones():
     config = recipes.resolve(args)
     assert config["model"]["init_args"]["rate"] == 0.3
     assert config["model"]["init_args"]["width"] == 64
-    assert config["sdr"]["sigma_init"] == "half_xavier"
+    assert config["sdr"]["sigma_init"] == "reference"
     assert "compare" not in config
     assert describe(args).compare == {"metric": "mse"}
     assert describe(args).name == "mine-dropout-wide-sdr"

@@ -22,8 +22,8 @@ def trained(line, *callbacks):
 @pytest.mark.parametrize(
     ("flags", "rule", "options"),
     [
-        ("--config rounding", Rounding(4), {}),
-        ("--config rounding --weight_noise.rule.bits [2,3]", Rounding([2, 3]), {}),
+        ("--config rounding", Rounding(4, grid="signed"), {}),
+        ("--config rounding --weight_noise.rule.bits [2,3]", Rounding([2, 3], grid="signed"), {}),
         ("--config analog --weight_noise.start_step 1", AnalogNoise(0.03), {"start_step": 1}),
         ("--weight_noise.rule RelativeNoise --weight_noise.rule.ratio .2", RelativeNoise(0.2), {}),
         (f"--weight_noise.rule {OWN}.Shrink --weight_noise.rule.factor 0.5", Shrink(0.5), {}),
