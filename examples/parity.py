@@ -3,7 +3,7 @@
     python examples/parity.py --output parity.json
 
 All seeds train at once, as one batched network. Both arms get the same random search, on seeds
-that are not reported. docs/parity.md has the method.
+that are not reported. docs/papers.md has the method.
 """
 
 import argparse

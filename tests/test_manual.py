@@ -48,7 +48,7 @@ def test_the_python_runs(page, readers_project):
 
 
 def needs_only_the_readers_files(arguments):
-    small = {"quickstart", "my_project.Net", "logistic-libsvm", "parity", "--ckpt_path"}
+    small = {"quickstart", "my_project.Net", "logistic-libsvm", "parity", "--start_from"}
     return bool(small & set(arguments))
 
 

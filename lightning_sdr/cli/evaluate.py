@@ -38,10 +38,10 @@ class _RoundAsValidated(Callback):
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
 
-    def _round(self, trainer: Trainer, model: LightningModule) -> None:
-        done = isinstance(model, ImageClassifier) or rounding_callbacks(callbacks_of(trainer))
+    def _round(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        done = isinstance(pl_module, ImageClassifier) or rounding_callbacks(callbacks_of(trainer))
         if self._checkpoint and not done:
-            round_as_validated(model, self._checkpoint)
+            round_as_validated(pl_module, self._checkpoint)
 
     on_validation_start = on_test_start = on_predict_start = _round
 

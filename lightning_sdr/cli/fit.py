@@ -76,7 +76,7 @@ def main(argv: Sequence[str]) -> None:
             raise RefusalError("The model has no training data or no training_step; see --data.")
         _check_can_train(run)
         _name_unrounded_layers(config, run)
-        if checkpoint:
+        if source and checkpoint:
             _prepare_loading(run, source, checkpoint, resuming=bool(ckpt_path))
         with (
             explaining_a_misfit(run.model, source, checkpoint),

@@ -63,6 +63,8 @@ def _sampled_bit_depth(paths: Sequence[str]) -> int | None:
 class ImageNetDataModule(FolderDataModule[tuple[str, ...]]):
     """Images in `train/<class>/` and `val/<class>/`, read as needed; 224×224 by default.
 
+    Evaluation scales the shorter side to 256/224 of `image_size`, and crops the centre.
+
     Args:
         root: The folder that holds `train/`.
         batch_size: Images in a batch, on each process.
@@ -71,7 +73,7 @@ class ImageNetDataModule(FolderDataModule[tuple[str, ...]]):
         normalization: "imagenet" (ImageNet's channel statistics) or "unit" (0 to 1).
         num_workers: Processes that read images for each training process.
         backbone: A timm model, whose crop, normalisation and default size are used.
-        bit_depth: The bits that 16-bit files use; by default, what a sample of them needs.
+        bit_depth: The bits that 16-bit files use; by default, what a sample of 256 needs.
     """
 
     in_channels = 3

@@ -60,6 +60,7 @@ class LitBNComparisonNet(ImageClassifier):
 
     Three 5×5 convolutions, each with pooling, and one linear layer. Caffe's response normalisation,
     doubled learning rates for biases and second drop of the learning rate are not reproduced.
+    Momentum is not Nesterov's.
 
     Args:
         batch_norm: Add BatchNorm, with no scale or shift, to each convolution.

@@ -34,7 +34,7 @@ CLASS_KEY = "model_class"
 
 
 class ImageClassifier(LightningModule):
-    """Trains `network` by SGD on the cross-entropy, with a learning rate that drops in steps.
+    """Trains `network` on the cross-entropy, by SGD with Nesterov's momentum.
 
     A subclass declares only the arguments whose default it changes, and passes on the others.
 

@@ -82,6 +82,11 @@ class LitConvNet(ImageClassifier):
     """The convnet for one data set; it expects `normalization="mean_image"`.
 
     The classes, channels and image size are that data set's unless they are given.
+
+    "mnist" has a 4×4 convolution of 32 filters and a 5×5 one of 64, each with pooling, and 150
+    units. The others have two 5×5 convolutions of 64, with pooling and response normalisation, and
+    two locally connected 3×3 layers of 64 and 32. Then "svhn" has 512 units, "cifar10" 128 and
+    "cifar100" twice 128. Dropout follows the first of those layers. Momentum is not Nesterov's.
     """
 
     _nesterov = False

@@ -16,6 +16,7 @@ class LitDenseNet(ImageClassifier):
         bottleneck: Whether each layer starts with a 1×1 convolution.
         compression: The share of the channels that a transition keeps.
         memory_efficient: Recompute each layer's input in backward instead of keeping it.
+            Gradients are the same up to rounding, and checkpoints are interchangeable.
     """
 
     def __init__(

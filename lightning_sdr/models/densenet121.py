@@ -31,7 +31,10 @@ def densenet121(num_classes: int, in_channels: int, dropout: float) -> nn.Module
 
 
 class LitDenseNet121(ImageClassifier):
-    """DenseNet-121 with dropout behind each dense layer. It also logs top-5 accuracy."""
+    """DenseNet-121 with dropout behind each dense layer. It also logs top-5 accuracy.
+
+    `model.network.state_dict()` loads into `torchvision.models.densenet121()`.
+    """
 
     _top5 = True
 

@@ -30,6 +30,8 @@ class LitLogisticRegression(LightningModule):
     """A batch is a matrix of rows, best sparse, and their labels, 0 or 1.
 
     Each row is its own SGD step with its own mask, so the batch size sets only the speed.
+    From w = 0, a row x after dropout with label y adds η·(y − sigmoid(wᵀx))·x. Each epoch visits
+    the rows in a new order, where the paper's analysis samples them independently.
 
     Args:
         num_features: By default, the DataModule's `num_features`.

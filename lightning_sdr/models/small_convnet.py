@@ -34,7 +34,10 @@ def small_convnet(width: int, in_channels: int, num_classes: int, dropout: float
 
 
 class LitSmallConvNet(ImageClassifier):
-    """Five 3×3 convolutions of `width` to 4·`width` channels, for images of any size from 8."""
+    """Five 3×3 convolutions of `width` to 4·`width` channels, for images of any size from 8.
+
+    Each has BatchNorm. Dropout follows the third, and the global average.
+    """
 
     def __init__(
         self,

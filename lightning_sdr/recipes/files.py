@@ -81,7 +81,7 @@ def _upgrade_from_1(config: Config) -> None:
     for spec in class_specs(config):
         path = str(spec["class_path"])
         name = path.rpartition(".")[2]
-        if path.startswith("lightning_sdr.") and name in lightning_sdr.__all__:
+        if path.startswith("lightning_sdr.") and name in dir(lightning_sdr):
             spec["class_path"] = path = f"lightning_sdr.{name}"
         if path.removeprefix("lightning_sdr.") in ("DeltaRule", "StochasticDeltaRule"):
             delta_rules.append(spec.setdefault("init_args", {}))

@@ -75,7 +75,7 @@ def _parser() -> LightningArgumentParser:
         parser.add_class_arguments(callback, key, instantiate=False, skip={"rule"})
     # Not required, as it would then be with the key absent too.
     parser.add_subclass_arguments(NoiseRule, "weight_noise.rule", required=False)
-    for name in lightning_sdr.__all__:
+    for name in dir(lightning_sdr):
         getattr(lightning_sdr, name)  # Only an imported class is found by its short name.
     parser.add_optimizer_args()
     parser.add_lr_scheduler_args()
