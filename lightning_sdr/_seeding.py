@@ -42,6 +42,12 @@ def _state_access(
     return twin.get_state, twin.set_state
 
 
+def generator_states(device: torch.device) -> list[bytes]:
+    """Return what changes when the global generator of the CPU or `device` is used."""
+    own = [] if device.type in _NO_OWN_GENERATOR else [_state_access(device)[0]()]
+    return [state.numpy().tobytes() for state in (torch.get_rng_state(), *own)]
+
+
 def seed_global_generator(seed: int, device: torch.device, *, rnn_dropout: bool = False) -> None:
     """Seed the global generators of the CPU and `device`.
 

@@ -1,40 +1,34 @@
-"""What users may ask of a weight-noise callback, whichever trainer runs it."""
+"""What the weight-noise callbacks of Lightning and of Hugging Face share."""
 
-from abc import abstractmethod
-from contextlib import AbstractContextManager
+from dataclasses import dataclass
 
-from torch import Tensor
+from typing_extensions import override
 
 from lightning_sdr.callbacks.shipping import Shipping, Trained
-from lightning_sdr.noise.engine import Engine
+from lightning_sdr.noise.access import NoiseAccess
 from lightning_sdr.noise.rules.base import NoiseRule
-from lightning_sdr.noise.selection import Selection
+from lightning_sdr.noise.step import Options, Step
 
 
-class NoiseAccess(Shipping):
-    _selection: Selection
+@dataclass(eq=False, repr=False)
+class NoiseCallback(Options, NoiseAccess, Shipping):
+    """A rule with its options, and the step that they make.
 
-    @property
-    @abstractmethod
-    def _noise(self) -> Engine: ...
+    Args:
+        rule: What a draw is, such as `RelativeNoise(0.1)` or `Rounding(bits=4)`.
+    """
 
-    @property
-    def rule(self) -> NoiseRule:
-        return self._selection.rule
+    rule: NoiseRule
 
-    @property
-    def sigma(self) -> dict[str, Tensor]:
-        """The float32 σ of each parameter that has one, by name. `DeltaRule`'s is live."""
-        return self._noise.sigma()
+    def __post_init__(self) -> None:
+        self._step = Step(self.rule, self)
 
-    def sampled(self) -> AbstractContextManager[None]:
-        """Hold one draw in the parameters. It does not disturb the training draws."""
-        return self._noise.sampled()
+    def _named(self, prefix: str) -> str:
+        return prefix if self.name is None else f"{prefix}/{self.name}"
 
-    def summary(self) -> dict[str, float]:
-        """Return the rule's figures; with a σ, `sigma_mean` and `noise_to_weight` among them."""
-        return self._noise.summary()
-
+    @override
     def _trained(self) -> Trained:
-        self._noise.refresh()
-        return Trained(self._noise.model, self.rule, self._noise.perturbed_names(), False)
+        engine = self._step.engine
+        engine.refresh()
+        names = [slot.name for slot in engine.active_slots()]
+        return Trained(engine.model, self.rule, names, self.merge_lora)

@@ -1,19 +1,18 @@
 """What weight noise refuses before the first step, and what it warns of once."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
 from lightning.fabric.utilities.warnings import PossibleUserWarning
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import rank_zero_warn
-from torch import nn
 from torch.optim import LBFGS
 
 from lightning_sdr._errors import RefusalError
 from lightning_sdr._names import is_a, some_names
 from lightning_sdr.callbacks.internals import callbacks_of
 from lightning_sdr.noise.bank import Bank
-from lightning_sdr.noise.rules.base import NoiseRule
 from lightning_sdr.noise.selection import Slot
+from lightning_sdr.noise.step import Step
 
 _WHAT_WORKS = (
     "use one device, 'ddp', 'ddp_spawn', or FSDP2 through "
@@ -24,12 +23,7 @@ _REFUSED_STRATEGIES = {
     "XLAFSDPStrategy": "it flattens the parameters",
     "DeepSpeedStrategy": "it hides the gradients",
 }
-_AFTER_BACKWARD = (
-    "on_after_backward",
-    "on_before_optimizer_step",
-    "configure_gradient_clipping",
-    "optimizer_step",
-)
+_LIBRARIES = ("lightning.", "pytorch_lightning.", "lightning_sdr.")
 _PATIENCE_STEPS = 100
 _NEGLIGIBLE_RATIO = 1e-3
 _SWAMPING_RATIO = 1.5
@@ -64,57 +58,23 @@ def check_optimizers(trainer: Trainer) -> None:
         )
 
 
-def check_disjoint(ours: Sequence[Slot], theirs: Sequence[Slot]) -> None:
-    taken = {id(slot.parameter) for slot in theirs}
-    for slot in ours:
-        if id(slot.parameter) in taken:
-            raise RefusalError(
-                f"Two weight-noise callbacks both select {slot.name!r}; give them include or "
-                "exclude globs that do not overlap."
-            )
-
-
-def _overriders(trainer: Trainer, hook: str) -> Iterator[object]:
-    """Yield the module and the callbacks that have code of their own in that hook."""
-    for owner in [trainer.lightning_module, *callbacks_of(trainer)]:
-        home = getattr(getattr(owner, hook, None), "__module__", None) or "lightning."
-        if not home.startswith(("lightning.", "pytorch_lightning.", "lightning_sdr.")):
-            yield owner
-
-
-def _runs_own_code(trainer: Trainer, hooks: Iterable[str]) -> bool:
-    manual = not trainer.lightning_module.automatic_optimization
-    return manual or any(True for hook in hooks for _ in _overriders(trainer, hook))
-
-
-def code_follows_steps(trainer: Trainer) -> bool:
-    """Whether the user's code goes on after an optimiser's step, within the batch."""
-    return _runs_own_code(trainer, ["optimizer_step"])
-
-
-def others_may_undo_writes(trainer: Trainer) -> bool:
-    """Whether code runs after backward that could put back weights it saved during the draw."""
-    return _runs_own_code(trainer, _AFTER_BACKWARD)
-
-
-def warn_of_zero_grad_hooks(trainer: Trainer) -> None:
-    if trainer.lightning_module.automatic_optimization:
-        for owner in _overriders(trainer, "on_before_zero_grad"):
-            rank_zero_warn(
-                f"{type(owner).__name__}.on_before_zero_grad runs before backward, so it sees "
-                "the weight noise; update a teacher or an average in on_train_batch_end."
-            )
+def runs_own_code(trainer: Trainer, *hooks: str) -> bool:
+    """Whether the user's module or callbacks have code in one of those hooks."""
+    owners = [trainer.lightning_module, *callbacks_of(trainer)]
+    homes = (getattr(getattr(o, hook, None), "__module__", None) for o in owners for hook in hooks)
+    return any(home and not home.startswith(_LIBRARIES) for home in homes)
 
 
 class Watch:
     """Warns, once each, of trouble that shows only while a fit runs."""
 
-    def __init__(self, trainer: Trainer, model: nn.Module) -> None:
+    def __init__(self, trainer: Trainer, step: Step) -> None:
+        self._step, parameters = step, trainer.lightning_module.parameters()
         wrapped = is_a(trainer.strategy, "DDPStrategy") and trainer.world_size > 1
-        self._unreduced = {id(p) for p in model.parameters() if wrapped and not p.requires_grad}
+        self._unreduced = {id(p) for p in parameters if wrapped and not p.requires_grad}
         self._banks: Sequence[Bank] | None = None
         self._without_gradient: list[Slot] = []
-        self._steps = 0
+        self._steps = self._batches = 0
         self._said: set[str] = set()
 
     def _say(self, topic: str, message: str, category: type[Warning] = UserWarning) -> None:
@@ -122,14 +82,14 @@ class Watch:
             self._said.add(topic)
             rank_zero_warn(message, category=category)
 
-    def after_draw(self, banks: Sequence[Bank]) -> None:
-        if banks is self._banks:
+    def after_draw(self, batch_index: int) -> None:
+        self._batches, banks = batch_index + 1, self._step.engine.banks
+        if banks is self._banks or not self._step.noisy:
             return
-        slots = [slot for bank in banks for slot in bank.slots]
+        trained = [slot for bank in banks if bank.kind.trained for slot in bank.slots]
         if self._banks is None:
-            self._without_gradient = [slot for slot in slots if slot.parameter.requires_grad]
+            self._without_gradient = trained
         self._banks = banks
-        trained = (slot for slot in slots if slot.parameter.requires_grad)
         if late := _names(slot for slot in trained if id(slot.parameter) in self._unreduced):
             self._say(
                 "unreduced",
@@ -137,20 +97,29 @@ class Watch:
                 "differ between processes; unfreeze before the fit, or start a new one.",
             )
 
-    def before_step(self) -> None:
-        if self._without_gradient:
+    def before_optimizer(self) -> None:
+        if self._without_gradient and self._step.noisy:
             self._without_gradient = [s for s in self._without_gradient if s.parameter.grad is None]
             self._steps += 1
             if self._steps == _PATIENCE_STEPS:
                 self.report_missing_gradients()
 
-    def short_epoch(self, done: int, expected: int) -> None:
-        self._say(
-            "short epoch",
-            f"The epoch ended after {done} of its {expected} batches, before all of the weight "
-            "noise's updates_per_epoch were made; give every_n_steps, or set limit_train_batches.",
-            PossibleUserWarning,
-        )
+    def end_epoch(self, trainer: Trainer) -> None:
+        done, expected, self._batches = self._batches, trainer.num_training_batches, 0
+        stopping = trainer.should_stop or 0 <= trainer.max_steps <= trainer.global_step
+        if (
+            self._step.noisy
+            and self._step.cadence.per_epoch
+            and 0 < done < expected
+            and not stopping
+        ):
+            self._say(
+                "short epoch",
+                f"The epoch ended after {done} of its {expected} batches, before all of the weight "
+                "noise's updates_per_epoch were made; give every_n_steps, or set "
+                "limit_train_batches.",
+                PossibleUserWarning,
+            )
 
     def report_missing_gradients(self) -> None:
         if self._steps and (names := _names(self._without_gradient)):
@@ -161,7 +130,8 @@ class Watch:
             )
         self._without_gradient = []
 
-    def judge_noise(self, rule: NoiseRule, ratio: float, progress: float | None) -> None:
+    def judge_noise(self, ratio: float) -> None:
+        rule, progress = self._step.rule, self._step.engine.clock.progress
         if ratio > _SWAMPING_RATIO:
             self._say(
                 "swamps",

@@ -7,7 +7,7 @@ from lightning.pytorch import Trainer
 
 from lightning_sdr.callbacks import internals
 from lightning_sdr.callbacks.base import PortableCallback
-from lightning_sdr.noise.engine import Engine
+from lightning_sdr.noise.step import Step
 
 
 class DeployedEvaluation(PortableCallback):
@@ -17,15 +17,15 @@ class DeployedEvaluation(PortableCallback):
     weights, and ends before they swap back and before a checkpoint is saved.
     """
 
-    def __init__(self, trainer: Trainer, engine: Engine) -> None:
-        self._engine = engine
+    def __init__(self, trainer: Trainer, step: Step) -> None:
+        self._step = step
         self._holding: ExitStack | None = None
         internals.set_callbacks(trainer, [self, *internals.callbacks_of(trainer)])
 
     def _hold(self, *_: Any, **__: Any) -> None:
         if self._holding is None:
             self._holding = ExitStack()
-            self._holding.enter_context(self._engine.deployed())
+            self._holding.enter_context(self._step.holding(None))
 
     def _release(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         internals.remove_callback(trainer, self)

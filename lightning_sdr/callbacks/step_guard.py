@@ -1,4 +1,4 @@
-"""Begins a draw with `training_step`, and ends it wherever a step can end."""
+"""Maps Lightning's hooks, and any optimiser's calls, onto the step."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -18,26 +18,17 @@ from typing_extensions import override
 
 from lightning_sdr.callbacks import checks, internals, patches
 from lightning_sdr.callbacks.base import PortableCallback
-from lightning_sdr.noise.engine import Engine, Ids
-from lightning_sdr.noise.optimizers import parameter_ids
+from lightning_sdr.callbacks.position import position_of
+from lightning_sdr.noise.engine import Ids, parameter_ids
+from lightning_sdr.noise.step import Step
 
+_AFTER_BACKWARD = (
+    "on_after_backward",
+    "on_before_optimizer_step",
+    "configure_gradient_clipping",
+    "optimizer_step",
+)
 _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
-
-
-@dataclass(frozen=True, eq=False)
-class Client:
-    """One callback's part in a step.
-
-    Attributes:
-        draw: Called as `training_step` begins.
-        before_step: Called once a step, with the optimiser's index, parameters and loss scale.
-        end_batch: Called once μ is back for good.
-    """
-
-    engine: Engine
-    draw: Callable[[], None]
-    before_step: Callable[[int, Ids, float | Tensor], None]
-    end_batch: Callable[[], None]
 
 
 @dataclass(frozen=True)
@@ -59,14 +50,15 @@ class StepGuard(PortableCallback):
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
         self._automatic = trainer.lightning_module.automatic_optimization
-        self._code_follows_steps = checks.code_follows_steps(trainer)
-        self._clients: list[Client] = []
+        self._shields_zero_grad = checks.runs_own_code(trainer, "on_before_zero_grad")
+        self._steps: dict[Step, checks.Watch] = {}
         self._wrapped: list[Optimizer] = []
         self._unlisted: dict[int, int] = {}
         self._running: list[_Stepper] = []
         self._counted: set[int | None] = set()
-        self._steps_ended = 0
-        self._in_batch = False
+        self._resumes: list[Callable[[], None]] = []
+        self._steps_ended = self._batch_index = 0
+        self._in_batch = self._begun = False
         self._undo = ExitStack()
         self._unwrap = self._undo.enter_context(ExitStack())
         patches.wrap(self._undo, trainer.strategy, "training_step", self._training_step)
@@ -77,26 +69,36 @@ class StepGuard(PortableCallback):
         internals.set_callbacks(trainer, [self, *internals.callbacks_of(trainer)])
 
     @classmethod
-    def join(cls, trainer: Trainer, client: Client) -> Callable[[], None]:
-        """Add a client to the Trainer's one guard. The result takes it out again."""
+    def of(cls, trainer: Trainer) -> "StepGuard":
         guards = [each for each in internals.callbacks_of(trainer) if isinstance(each, cls)]
-        guard = guards[0] if guards else cls(trainer)
-        guard._clients.append(client)
-        return partial(guard._leave, client)
+        return guards[0] if guards else cls(trainer)
 
-    def _leave(self, client: Client) -> None:
-        self._clients.remove(client)
-        if not self._clients:
+    def join(self, step: Step, watch: checks.Watch) -> None:
+        self._steps[step] = watch
+        follows = not self._automatic or checks.runs_own_code(self._trainer, *_AFTER_BACKWARD)
+        step.engine.remembers = follows
+        step.may_wait = follows or checks.runs_own_code(self._trainer, "on_train_batch_end")
+
+    def leave(self, step: Step) -> None:
+        del self._steps[step]
+        if not self._steps:
             self._undo.close()
             internals.remove_callback(self._trainer, self)
 
     def _training_step(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self._wrap_optimizers()
+        trainer, index = self._trainer, self._batch_index
         # The learning-rate finder runs batches of its own, with all callbacks taken out.
-        for client in self._clients if self._in_batch else ():
-            client.engine.restore()
-            client.engine.writers.mend()
-            client.draw()
+        for step, watch in self._steps.items() if self._in_batch else ():
+            if not self._begun:  # Only now is it sure that the batch runs.
+                # These counters also repeat a batch's draw when a save fell inside that batch.
+                key = (trainer.current_epoch, index, step.cadence.steps)
+                # SWA's last epoch only measures BatchNorm's statistics, which belong to μ.
+                trains = not internals.skips_backward(trainer)
+                step.begin_batch(position_of(trainer, index), *key, trains=trains)
+            step.draw()
+            watch.after_draw(index)
+        self._begun = True
         return method(*args, **kwargs)
 
     def _wrap_optimizers(self) -> None:
@@ -109,6 +111,10 @@ class StepGuard(PortableCallback):
                 for name in patches.own_methods(owner):
                     around = partial(self._at_means, optimizer, name)
                     patches.wrap(self._unwrap, owner, name, around)
+            for step in () if self._automatic else self._steps:
+                step.engine.refresh()
+                for optimizer in raw:  # Now, as parting banks later would interrupt a draw.
+                    step.engine.banks_of(parameter_ids(optimizer))
 
     def _identify(self, optimizer: Optimizer) -> _Stepper:
         listed = self._trainer.optimizers
@@ -119,7 +125,7 @@ class StepGuard(PortableCallback):
         for index, each in enumerate(listed):
             if not ids.isdisjoint(parameter_ids(each)):
                 return _Stepper(optimizer, index, ids)
-        if self._automatic or not any(client.engine.parts(ids) for client in self._clients):
+        if self._automatic or not any(step.engine.banks_of(ids) for step in self._steps):
             return _Stepper(optimizer, None, ids)
         number = self._unlisted.setdefault(min(ids), len(self._unlisted))
         return _Stepper(optimizer, len(listed) + number, ids)
@@ -127,13 +133,13 @@ class StepGuard(PortableCallback):
     def _count(self, stepper: _Stepper, scale: float | Tensor) -> None:
         if stepper.index is not None and stepper.index not in self._counted:
             self._counted.add(stepper.index)
-            for client in self._clients:
-                client.before_step(stepper.index, stepper.ids, scale)
+            for step, watch in self._steps.items():
+                watch.before_optimizer()
+                step.before_optimizer(stepper.index, stepper.ids, scale)
 
     def _gradients_ready(self, stepper: _Stepper) -> None:
-        for client in self._clients:
-            client.engine.restore(stepper.ids)
-            client.engine.writers.mend()
+        for step in self._steps:
+            step.end_draw(stepper.ids)
         if not self._automatic:
             # GradScaler leaves the scale here for a fused optimiser.
             scale = getattr(stepper.optimizer, "grad_scale", None)
@@ -165,10 +171,6 @@ class StepGuard(PortableCallback):
         self._steps_ended += stepped
         if stepped and all(outer.index != index for outer in self._running):
             self._counted.discard(index)
-        for client in self._clients:
-            if stepped and not self._code_follows_steps:
-                client.engine.writers.drop_trails()
-            client.engine.writers.accept_weights()
 
     def _on_step(
         self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -190,9 +192,7 @@ class StepGuard(PortableCallback):
         if not self._in_batch:
             return method(*args, **kwargs)
         stepper, steps_ended = self._identify(optimizer), self._steps_ended
-        for client in self._clients:
-            client.engine.writers.mend()
-        resumes = [client.engine.pause(stepper.ids) for client in self._clients]
+        resumes = [step.engine.pause(stepper.ids) for step in self._steps]
         self._running.append(stepper)
         if name == "step":
             args, kwargs = self._begin_step(stepper, (args, kwargs), resumes)
@@ -206,23 +206,30 @@ class StepGuard(PortableCallback):
             for resume in () if stepped else resumes:
                 resume()
 
-    def _restore_if_undisturbed(self, ids: Ids) -> None:
-        # Whoever moved the weights, as adversarial training does, may undo that in a later hook.
-        for client in self._clients:
-            if not (client.engine.writers.watchful and client.engine.is_disturbed(ids)):
-                client.engine.restore(ids)
+    @override
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
+    ) -> None:
+        self._end_batch()
+        self._wrap_optimizers()
+        self._batch_index, self._in_batch, self._begun = batch_idx, True, False
 
     @override
-    def on_train_batch_start(self, *_: Any, **__: Any) -> None:
-        self._conclude()
-        self._in_batch = True
-        self._wrap_optimizers()
+    def on_before_zero_grad(self, *_: Any, **__: Any) -> None:
+        # It runs between forward and backward, and is where people update a teacher.
+        if self._shields_zero_grad and self._automatic:
+            self._resumes = [step.engine.pause(None) for step in self._steps]
+
+    @override
+    def on_before_backward(self, *_: Any, **__: Any) -> None:
+        while self._resumes:
+            self._resumes.pop()()
 
     @override
     def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # Manual optimisation may backpropagate through the same draw again.
-        if self._automatic:
-            self._restore_if_undisturbed(None)
+        for step in self._steps if self._automatic else ():
+            step.end_backward()
 
     @override
     def on_before_optimizer_step(
@@ -234,21 +241,21 @@ class StepGuard(PortableCallback):
         if scaler is not None and getattr(optimizer, "_step_supports_amp_scaling", False):
             # Lightning leaves a fused optimiser's gradients scaled. get_scale() would synchronise.
             scale = scaler.scale(torch.ones((), dtype=torch.float32, device=pl_module.device))
-        self._restore_if_undisturbed(stepper.ids)
+        for step in self._steps:
+            step.end_backward(stepper.ids)
         self._count(stepper, scale)
 
     def _end_batch(self, *_: Any, **__: Any) -> None:
         if self._in_batch:
-            self._in_batch, self._running, self._counted = False, [], set()
+            self._in_batch, self._running, self._counted, self._resumes = False, [], set(), []
             with ExitStack() as each_even_after_an_error:
-                for client in self._clients:
-                    each_even_after_an_error.callback(client.end_batch)
-                    each_even_after_an_error.callback(client.engine.end_step)
+                for step in self._steps:
+                    each_even_after_an_error.callback(step.end_batch)
 
-    def _conclude(self, *_: Any, **__: Any) -> None:
+    def _leave_batches(self, *_: Any, **__: Any) -> None:
         self._end_batch()
-        for client in self._clients:
-            client.engine.conclude()
+        for step in self._steps:
+            step.engine.refuse_copies(may_wait=True, final=True)
 
     on_train_batch_end = on_exception = _end_batch
-    on_validation_start = on_train_epoch_end = on_train_end = _conclude
+    on_validation_start = on_train_epoch_end = on_train_end = _leave_batches

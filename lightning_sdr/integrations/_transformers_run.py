@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Iterator
+import traceback
 from typing import Any
 
 import torch
@@ -10,29 +10,19 @@ from torch import Tensor
 from transformers import Trainer
 
 from lightning_sdr._errors import RefusalError
-from lightning_sdr.callbacks.position import Position
-from lightning_sdr.noise.context import RunLength
+from lightning_sdr.noise.context import Position
 
 SAVES_TRAINING_STATE = "_save_optimizer_and_scheduler"
 
 
-def _callers() -> Iterator[dict[str, Any]]:
-    frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
-        if isinstance(frame.f_locals.get("self"), Trainer):
-            yield frame.f_locals
-
-
-def calling_trainer() -> Any:
-    """Callbacks are not given their Trainer, and none of their events follows an exception."""
-    for names in _callers():
-        return names["self"]
-    raise RuntimeError("This callback must be run by a transformers.Trainer.")
-
-
-def resumed_folder() -> str | None:
-    found = (names.get("resume_from_checkpoint") for names in _callers())
-    return next(filter(None, found), None)
+def calling_trainer() -> tuple[Any, str | None]:
+    """Return the Trainer and the folder that it resumes from. Callbacks are given neither."""
+    frames = (frame.f_locals for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    calls = [names for names in frames if isinstance(names.get("self"), Trainer)]
+    if not calls:
+        raise RuntimeError("This callback must be run by a transformers.Trainer.")
+    folders = (names.get("resume_from_checkpoint") for names in calls)
+    return calls[0]["self"], next(filter(None, folders), None)
 
 
 def check_supported(trainer: Any) -> None:
@@ -60,24 +50,33 @@ def loss_scale(trainer: Any) -> float | Tensor:
     return 1.0 if scaler is None else scaler.scale(torch.ones((), device=trainer.args.device))
 
 
+def set_optimizer_mode(trainer: Any, mode: str) -> None:
+    """A schedule-free optimiser moves the weights when it switches, so that precedes a draw."""
+    if callable(switch := getattr(trainer.optimizer, mode, None)):
+        switch()
+
+
 class Length:
-    """The Trainer counts optimiser steps, each of a window of batches."""
+    """The Trainer counts optimiser steps, each of a window of batches. An epoch's last is short."""
 
     def __init__(self, trainer: Any, loader: Any) -> None:
-        self._window = trainer.args.gradient_accumulation_steps
-        self.steps = trainer.state.max_steps
+        self._window, self._steps = (
+            trainer.args.gradient_accumulation_steps,
+            trainer.state.max_steps,
+        )
         try:
-            self.steps_per_epoch: float = math.ceil(len(loader) / self._window)
+            self._per_epoch: float = len(loader)
         except TypeError:
-            self.steps_per_epoch = math.inf
+            self._per_epoch = math.inf
 
-    def position(self, step: int, batch_in_window: int) -> Position:
-        per_epoch, done = self.steps_per_epoch * self._window, step * self._window + batch_in_window
-        return Position(done / per_epoch, per_epoch, done, self.steps * self._window - done)
+    def _before(self, step: int) -> tuple[int, int, int]:
+        """Return the epochs, the batches of the next, and all batches that precede `step`."""
+        if math.isinf(self._per_epoch):
+            return 0, step * self._window, step * self._window
+        epoch, steps = divmod(step, math.ceil(self._per_epoch / self._window))
+        return epoch, steps * self._window, epoch * int(self._per_epoch) + steps * self._window
 
-    def as_rules_see_it(self) -> RunLength:
-        batches = self.steps * self._window
-        if math.isinf(self.steps_per_epoch):
-            return RunLength(batches)
-        per_epoch = int(self.steps_per_epoch) * self._window
-        return RunLength(batches, batches / per_epoch, per_epoch)
+    def position(self, step: int, in_window: int) -> Position:
+        (epoch, batch, done), total = self._before(step), self._before(self._steps)[2]
+        done += in_window
+        return Position(epoch, batch + in_window, self._per_epoch, done, total - done)

@@ -1,207 +1,192 @@
-"""Parameters that are treated alike, so that keeping, drawing and restoring need few calls."""
+"""Parameters that are treated alike: their μ, their draw, and what others do to that draw.
 
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+This is the torch form, which works on any device. `kernels` has the same operations, fused.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.distributed import ProcessGroup
 
-from lightning_sdr._errors import RefusalError
 from lightning_sdr.noise import shards
-from lightning_sdr.noise.aliases import is_plain
-from lightning_sdr.noise.rules.base import NoiseRule, seeded_for_all_processes
+from lightning_sdr.noise.checksums import Checksums, Sums
+from lightning_sdr.noise.copies import holds_copy
+from lightning_sdr.noise.memory import is_on_host, is_real
+from lightning_sdr.noise.presenter import Kind, Presenter, plain_copy
+from lightning_sdr.noise.rules.base import NoiseRule
 from lightning_sdr.noise.selection import Slot
-from lightning_sdr.noise.streams import is_readable
-from lightning_sdr.noise.tripwire import Tripwire, norms
-from lightning_sdr.noise.weights import MASK_SIZE, Weights
+from lightning_sdr.noise.weights import Weights, norms, wide
 
 
-class Kind(NamedTuple):
-    """What the parameters of one bank share.
+@dataclass(frozen=True)
+class Draw:
+    """The latest draw. `values` is a copy of it, where one is needed."""
 
-    Attributes:
-        groups: The processes over which FSDP2 splits them.
-        gathered: The rule needs more than this process's part.
-        wrapped: They are of a tensor subclass that keeps its values elsewhere.
-    """
-
-    rule: int
-    device: torch.device
-    dtype: torch.dtype
-    groups: tuple[ProcessGroup, ...]
-    gathered: bool
-    wrapped: bool
-
-    @classmethod
-    def of(cls, slot: Slot, rule: NoiseRule) -> "Kind":
-        parameter = slot.parameter
-        split = shards.split_axes(parameter)
-        by_channel = split == {0} and slot.context.layout.input_axis > 0
-        on_shards = rule.reach == "element" or (rule.reach == "channel" and by_channel)
-        groups, wrapped = shards.shard_groups(parameter), not is_plain(shards.local(parameter))
-        gathered = bool(split) and not on_shards
-        return cls(id(rule), parameter.device, parameter.dtype, groups, gathered, wrapped)
+    deployed: bool
+    sums: Sums
+    values: list[Tensor] | None
 
 
 class Bank:
-    """Call its methods under `no_grad`. They take the parameters by their positions."""
+    """Call its methods under `no_grad`.
+
+    Attributes:
+        kept: μ, while a draw is `held` in the parameters.
+    """
 
     def __init__(self, kind: Kind, rule: NoiseRule, slots: list[Slot]) -> None:
         self.kind, self.rule, self.slots = kind, rule, slots
         self.parameters: list[Tensor] = [slot.parameter for slot in slots]
-        self.everything = range(len(slots))
-        self.held: set[int] = set()
-        self.kept = [self._room_for_mean(slot) for slot in slots]
-        self.has_values = not (kind.groups or kind.wrapped)
-        wandering = {at for at, slot in enumerate(slots) if slot.wanders}
-        self.tripwire = Tripwire(self.parameters, self.has_values, wandering)
-        self._masked: set[int] = set()
-        self._cached: dict[tuple[int, ...], Weights] = {}
-        self._padding: dict[int, int] = {}
-        for at, slot in enumerate(slots):
-            self._prepare(at, slot)
+        self.presenter = Presenter(kind, rule, slots)
+        self.kept = self.presenter.kept
+        self.held = False
+        self._draw: Draw | None = None
+        self._addresses: list[int] | None = None
 
-    def _room_for_mean(self, slot: Slot) -> Tensor:
-        weight = shards.local(slot.parameter).detach()
-        if not self.kind.wrapped:
-            return torch.empty_like(weight)
-        try:
-            kept = weight.clone()
-            weight.copy_(kept)
-            self._plain_copy(weight)
-        except Exception as error:
-            raise RefusalError(
-                f"{slot.name!r} is of the tensor subclass {type(weight).__name__}, which cannot be "
-                f"copied and restored ({error}); name it in exclude."
-            ) from error
-        return kept
+    def live(self) -> Weights:
+        """Return the parameters, or this process's shards, wherever they now are in memory."""
+        parts = self.parameters
+        parts = list(map(shards.local, parts)) if self.kind.shared_by else parts
+        movable = not self.kind.wrapped and is_real(self.kept[0])
+        addresses = list(map(Tensor.data_ptr, parts)) if movable else []
+        if addresses != self._addresses:
+            self._live = self.presenter.weights([part.detach() for part in parts])
+            self._checksums, self._addresses = Checksums(self._live), addresses
+        return self._live
 
-    def _prepare(self, at: int, slot: Slot) -> None:
-        """Make the rule's state, or bring it to the parameter's device and sharding."""
-        parameter, context = slot.parameter, slot.context
-        if slot.on_shards and not self.kind.groups:
-            slot.started = slot.on_shards = False
-        context.padding_row = slot.padding_row
-        if not slot.started and self.rule.uses("initial_state"):
-            whole = self._plain_copy(shards.gathered(parameter)) if self._staged else parameter
-            with seeded_for_all_processes("state", whole, context):
-                context.state = dict(self.rule.initial_state(whole.detach(), context))
-        slot.started = True
-        context.state = {key: value.to(parameter.device) for key, value in context.state.items()}
-        if self.kind.groups and not self.kind.gathered and not slot.on_shards:
-            context.state = {k: shards.shard_of(v, parameter) for k, v in context.state.items()}
-            slot.on_shards = True
-        if slot.padding_row is not None:
-            row = slot.padding_row - shards.first_local_row(parameter)
-            if 0 <= row < len(self.kept[at]):
-                self._padding[at] = row
-            if not self.kind.gathered:
-                context.padding_row = self._padding.get(at)
+    def means(self) -> Weights:
+        return self.presenter.weights(self.kept) if self.held else self.live()
 
-    @property
-    def _staged(self) -> bool:
-        return self.kind.wrapped or bool(self.kind.groups)
-
-    def _plain_copy(self, tensor: Tensor) -> Tensor:
-        return torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
-
-    def _some(self, tensors: list[Tensor], positions: Sequence[int]) -> list[Tensor]:
-        return tensors if positions is self.everything else [tensors[at] for at in positions]
-
-    def _live(self, positions: Sequence[int]) -> list[Tensor]:
-        parameters = self._some(self.parameters, positions)
-        return list(map(shards.local, parameters)) if self.kind.groups else parameters
-
-    def held_among(self, positions: Sequence[int]) -> Sequence[int]:
-        return (
-            positions
-            if len(self.held) == len(self.slots)
-            else sorted(self.held.intersection(positions))
-        )
-
-    def means(self, positions: Sequence[int]) -> list[Tensor]:
-        pairs = zip(positions, self._live(positions), strict=True)
-        return [self.kept[at] if at in self.held else weight for at, weight in pairs]
-
-    def find_masks(self) -> None:
-        """Note which parameters have entries such as -inf. This waits for the device."""
-        if not self.kind.wrapped:
-            sizes = norms(self.means(self.everything))
-            large = (sizes < self._mask_size).logical_not().float()
-            found = shards.sum_over(self.kind.groups, large).tolist()
-            self._masked = {at for at, count in enumerate(found) if count}
-
-    @property
-    def _mask_size(self) -> float:
-        return min(MASK_SIZE, torch.finfo(self.kind.dtype).max / 2)
-
-    def opened(
-        self, positions: Sequence[int], *, write: bool
-    ) -> Iterator[tuple[Sequence[int], Weights]]:
-        """Yield the weights as the rule needs them: plain, whole enough, and without masks.
-
-        With `write`, the rule's changes reach the parameters; without, it sees μ even in a draw.
-        """
-        staged = self.kind.gathered or self.kind.wrapped
-        odd = positions if staged else [at for at in positions if at in self._masked]
-        direct = tuple(at for at in positions if at not in odd) if odd else tuple(positions)
-        if self.kind.groups or (self.held and not write):
-            # FSDP2 may replace a shard's memory, and a process may hold an empty shard.
-            direct = tuple(at for at in direct if self.kept[at].numel())
-            tensors = self._live(direct) if write else self.means(direct)
-            weights = Weights(tensors, [self.slots[at].context for at in direct])
-        elif not (weights := self._cached.get(direct)):  # type: ignore[assignment]
-            weights = Weights(self._live(direct), [self.slots[at].context for at in direct])
-            self._cached[direct] = weights
-        if direct:
-            yield direct, weights
-        for at in odd:
-            yield from self._through_copy(at, write=write)
-
-    def _through_copy(self, at: int, *, write: bool) -> Iterator[tuple[Sequence[int], Weights]]:
-        (part,) = self._live([at]) if write else self.means([at])
-        source = self.as_rule_sees(part, at)
-        copy = self._plain_copy(source)
-        mask = (copy.abs() < self._mask_size).logical_not_()
-        if copy.numel():
-            yield [at], Weights([copy.masked_fill_(mask, 0)], [self.slots[at].context])
-        if write:
-            part.copy_(self.own_part(torch.where(mask, source, copy), at))
-
-    def as_rule_sees(self, part: Tensor, at: int) -> Tensor:
-        if not self.kind.gathered:
-            return part
-        return shards.gathered(shards.sharded_like(part, self.parameters[at]))
-
-    def own_part(self, seen: Tensor, at: int) -> Tensor:
-        return shards.shard_of(seen, self.parameters[at]) if self.kind.gathered else seen
-
-    def keep(self, positions: Sequence[int]) -> None:
-        # In this order, an interrupt between any two lines leaves μ within reach.
-        self._copy(self._some(self.kept, positions), self._live(positions))
-        self.tripwire.disarm()
-        self.held.update(positions)
-
-    def put_back(self, positions: Sequence[int]) -> None:
-        self._copy(self._live(positions), self._some(self.kept, positions))
-        self.held.difference_update(positions)
+    def _plain(self) -> tuple[list[Tensor], Checksums]:
+        """Return the live values as plain tensors like the kept ones, and their checksums."""
+        tensors, kind = self.live().tensors, self.kind
+        if not kind.wrapped and (tensors[0].device, tensors[0].dtype) == (kind.device, kind.dtype):
+            return tensors, self._checksums
+        tensors = [plain_copy(tensor).to(kind.device, kind.dtype) for tensor in tensors]
+        return tensors, Checksums(self.presenter.weights(tensors))
 
     def _copy(self, targets: list[Tensor], sources: list[Tensor]) -> None:
         if self.kind.wrapped:
-            for target, source in zip(targets, sources, strict=True):
-                target.copy_(source)
-        elif targets:
+            targets[0].copy_(sources[0])
+        else:
             torch._foreach_copy_(targets, sources)
 
-    def holds_mean(self, at: int) -> bool:
-        """Whether somebody has already put μ back, as loading a `state_dict` does."""
-        return not self.kind.wrapped and torch.equal(self._live([at])[0], self.kept[at])
+    # The engine takes all of its banks through each stage in turn, as they may share memory.
 
-    def spare_padding(self, positions: Sequence[int]) -> None:
-        for at, row in self._padding.items():
-            if at in positions and not self.kind.wrapped:
-                self._live([at])[0][row] = self.kept[at][row]
+    def keep(self) -> None:
+        # In this order, an interrupt between any two lines leaves μ within reach.
+        self._draw = None
+        self._copy(self.kept, self.live().tensors)
+        self.held = True
 
-    def arm(self, positions: Sequence[int], *, thorough: bool) -> None:
-        self.tripwire.arm(positions, sample=is_readable(self.kept[0]), thorough=thorough)
+    def perturb(self, deployed: bool) -> None:
+        self.presenter.perturb(self.live(), deployed)
+
+    def seal(self, deployed: bool, remember: bool) -> None:
+        """Note the draw. One that is not certain to come out the same again is copied."""
+        tensors, checksums = self._plain()
+        values = None
+        if remember or self.kind.staged or self.kind.overlaps or not self.rule.batched:
+            values = list(map(torch.empty_like, tensors))
+            torch._foreach_copy_(values, tensors)
+        self._draw = Draw(deployed, checksums.take(), values)
+
+    def changed(self) -> list[int]:
+        """Return the positions of the tensors that no longer hold the draw. This waits."""
+        return self._plain()[1].differing(self._draw.sums) if self._draw else []
+
+    def absorb(self) -> None:
+        """Add to the kept μ whatever was added to the draw."""
+        if not (self._draw and (changed := self.changed())):
+            return
+        draw, self._draw, written = self._draw, None, self._plain()[0]
+        for at, drawn in zip(changed, self._drawn(draw, changed), strict=True):
+            mean = plain_copy(self.kept[at])
+            # If it is μ, somebody has put that back already, as loading a `state_dict` does.
+            if not torch.allclose(written[at], mean, 0, 0, equal_nan=True):
+                noise = (drawn.to(wide(mean.dtype)) - mean).nan_to_num_(0, 0, 0)
+                moved = (written[at] - noise).to(mean.dtype)
+                self.kept[at].copy_(torch.where(written[at] == drawn, mean, moved))
+        self._draw = draw
+
+    def _drawn(self, draw: Draw, positions: Sequence[int]) -> list[Tensor]:
+        if draw.values is not None:
+            return [draw.values[at] for at in positions]
+        copies = [self.kept[at].clone() for at in positions]
+        contexts = [self.slots[at].context for at in positions]
+        self.presenter.perturb(Weights(copies, contexts, again=True), draw.deployed)
+        return copies
+
+    def put_back(self) -> None:
+        draw, self._draw = self._draw, None
+        self._copy(self.live().tensors, self.kept)
+        self.held, self._draw = False, draw
+
+    def bookmark(self) -> Callable[[], bool]:
+        """Return what brings a changed draw back after a restore, unless μ has moved since."""
+        if not self.changed():
+            return lambda: False
+        draw, mean = self._draw, [tensor.clone() for tensor in self.kept]
+        written = [tensor.clone() for tensor in self._plain()[0]]
+
+        def go_back() -> bool:
+            pairs = zip(self._plain()[0], map(plain_copy, self.kept), strict=True)
+            if not all(torch.allclose(*pair, 0, 0, equal_nan=True) for pair in pairs):
+                return False
+            self.keep()
+            self._copy(self.live().tensors, written)
+            self._copy(self.kept, mean)
+            self._draw = draw
+            return True
+
+        return go_back
+
+    def undo_copies(self, may_wait: bool) -> list[str]:
+        """Put μ where the spent draw was written back, and name those parameters.
+
+        Without a copy of the draw, only a whole tensor can be recognised, by its checksum.
+        """
+        draw = self._draw
+        if self.held or not draw or draw.deployed or not is_real(self.kept[0]):
+            return []
+        suspects = [at for at, slot in enumerate(self.slots) if slot.context.is_random]
+        if self.kind.wrapped or not suspects or not (may_wait or is_on_host(self.kept[0])):
+            return []
+        live = self.live()
+        if draw.values is None:
+            suspects = sorted(set(suspects).difference(self.changed()))
+        elif not holds_copy(live, draw.values, self.kept):
+            return []
+        drawn, names = draw.values or live.tensors, []
+        for at in suspects:
+            weight, mean = live.tensors[at], self.kept[at]
+            alone = Weights([weight], [live.contexts[at]])
+            if holds_copy(alone, [drawn[at]], [mean]):
+                names.append(self.slots[at].name)
+        for at in suspects if names else ():
+            weight = live.tensors[at]
+            weight.copy_(torch.where(weight == drawn[at], self.kept[at], weight))
+        return names
+
+    def forget_draw(self) -> None:
+        self._draw = None
+
+    def gradients(self) -> list[Tensor | None]:
+        gradients = [parameter.grad for parameter in self.parameters]
+        return [None if g is None else shards.local(g) for g in gradients]
+
+    def overflow(self) -> Tensor | None:
+        """Return a number that is finite if all gradients are, or None if there are none."""
+        present = [gradient.to_dense() for gradient in self.gradients() if gradient is not None]
+        return shards.sum_over(self.kind.shared_by, norms(present).sum()) if present else None
+
+    def update(self, scale: float | Tensor, overflow: Tensor) -> None:
+        if not is_real(overflow) or overflow.isfinite():
+            self.presenter.update(self.means(), self.gradients(), scale)
+
+    def correct_gradients(self) -> None:
+        self.presenter.correct_gradients(self.means(), self.gradients())
+
+    def after_step(self) -> None:
+        self.presenter.after_step(self.live())

@@ -10,6 +10,28 @@ from torch import Tensor
 from lightning_sdr.noise.layout import Layout
 
 
+@dataclass(frozen=True)
+class Position:
+    """Where a trainer is as a batch begins, counted in batches. Infinity stands for unknown.
+
+    Attributes:
+        batch: How many of this epoch's `per_epoch` are done.
+        done: How many of the run's are, with `left` to go.
+        is_last: This batch ends its epoch.
+    """
+
+    epoch: float = 0
+    batch: int = 0
+    per_epoch: float = math.inf
+    done: float = 0
+    left: float = math.inf
+    is_last: bool = False
+
+    @property
+    def total(self) -> float:
+        return self.done + self.left
+
+
 @dataclass
 class Clock:
     """Where the run is. All of it follows from counters that a checkpoint holds.
@@ -17,10 +39,11 @@ class Clock:
     Attributes:
         seed: The same on every process.
         step: Optimiser steps taken so far.
-        repeats: How many of those were not the first of their batch.
         epochs: Epochs done, with the present one's share where its length is known.
         progress: The share of the run that is done, or None if its end is unknown.
         draw: Names the present draw, with the seed and the rank.
+        repeats: How many of the steps were not the first of their batch.
+        unbounded: The run began in a release that had no `max_ratio`.
     """
 
     seed: int
@@ -29,15 +52,7 @@ class Clock:
     progress: float | None = None
     draw: str = ""
     repeats: int = 0
-
-
-@dataclass(frozen=True)
-class RunLength:
-    """How long a run will be; None stands for unknown."""
-
-    batches: int | None = None
-    epochs: float | None = None
-    batches_per_epoch: int | None = None
+    unbounded: bool = False
 
 
 @dataclass(eq=False)
@@ -52,6 +67,8 @@ class WeightContext:
         early: Whether it lies in the first half of the selected tensors.
         padding_row: An embedding's padding row within the tensor that the rule gets, if any.
         layout: Where its input and output channels lie.
+        drawn_sigma: The σ of the latest draw of the form μ + σ·ε.
+        is_random: Whether the latest draw used random numbers.
     """
 
     name: str
@@ -61,11 +78,10 @@ class WeightContext:
     early: bool = False
     padding_row: int | None = None
     layout: Layout = field(default_factory=Layout)
+    drawn_sigma: Tensor | None = None
+    is_random: bool = False
 
     def per_channel(self, weight: Tensor, reduce: Callable[[Tensor, list[int]], Tensor]) -> Tensor:
         """Apply `reduce(values, axes)` to each output channel, in a shape that broadcasts."""
         channels = weight.reshape(self.layout.channels(weight.shape))
         return self.layout.spread(reduce(channels, [1, 3]), weight.shape)
-
-    def channel_size(self, weight: Tensor) -> int:
-        return math.prod(self.layout.channels(weight.shape)[1::2])

@@ -9,15 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from lightning_sdr._errors import RefusalError
-from lightning_sdr.noise import rule_calls, shards
+from lightning_sdr.noise import shards
 from lightning_sdr.noise.engine import Engine
 from lightning_sdr.noise.grids import GRIDS, Levels
-from lightning_sdr.noise.leaks import DerivedWeights
+from lightning_sdr.noise.presenter import masks
 from lightning_sdr.noise.rules.base import NoiseRule
 from lightning_sdr.noise.rules.rounding import Rounding
-from lightning_sdr.noise.selection import Globs, Selection
-from lightning_sdr.noise.weight_noise import unwrapped
-from lightning_sdr.noise.weights import MASK_SIZE
+from lightning_sdr.noise.selection import Globs, Selection, unwrapped
 
 
 def exactly(names: Sequence[str]) -> list[str]:
@@ -33,18 +31,13 @@ def _engine(model: nn.Module, rule: NoiseRule, include: Globs, exclude: Globs) -
 
 
 def _round(engine: Engine) -> list[str]:
-    parts = engine.parts()
-    with rule_calls.untracked():
-        for bank, positions in parts:
-            bank.keep(positions)
-        try:
-            for bank, positions in parts:
-                rule_calls.deploy(bank, positions)
-        except BaseException:
-            engine.restore()
-            raise
-    DerivedWeights(engine.model).refresh()
-    return engine.perturbed_names()
+    try:
+        engine.deploy()
+    except BaseException:
+        engine.restore()
+        raise
+    engine.commit()
+    return [slot.name for slot in engine.active_slots()]
 
 
 def round_weights(
@@ -111,11 +104,11 @@ def integer_weights(
     engine = _engine(model, rule, include, exclude)
     if not isinstance(rule, Rounding) or (bits := rule.deploy_bits) is None:
         raise RefusalError("A quantizer of your own has no integers to store; use round_weights.")
-    slots = list(filter(engine.selection.is_active, engine.refresh()))
+    slots = engine.active_slots()
     pairs = [(shards.gathered(slot.parameter).detach(), slot.context) for slot in slots]
     records = []
     for slot, (weight, context), known in zip(slots, pairs, rule.recognise(pairs), strict=True):
-        if not (weight.abs() < MASK_SIZE).all():
+        if masks(weight).any():
             raise RefusalError(
                 f"{slot.name!r} has masked or non-finite entries, which no integer stands for; "
                 "name it in exclude."

@@ -1,4 +1,4 @@
-"""The grids of `Rounding`. Each function takes groups of weights that lie along axis 1.
+"""The grids of `Rounding`. A group of weights lies along axis 1.
 
 A value on a grid is an integer from −2^(bits−1) to 2^(bits−1) − 1, times its group's scale.
 """
@@ -9,6 +9,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 from typing_extensions import override
+
+from lightning_sdr.noise.chunks import Groups
+from lightning_sdr.noise.memory import is_on_host
 
 _HALF_MAX = torch.finfo(torch.float16).max
 _GROUPS_TRIED_FIRST = 16
@@ -31,16 +34,26 @@ class Grid(ABC):
         """A group's largest magnitude, in units of its scale."""
 
     @abstractmethod
-    def scaled(self, groups: Tensor, bits: int) -> tuple[Tensor, Tensor]:
-        """Return a copy of the weights in units of their scales, and those scales."""
+    def dtype(self, weights: torch.dtype) -> torch.dtype:
+        """The dtype in which weights of that dtype are rounded."""
+
+    @abstractmethod
+    def largest(self, groups: Groups, flat: Tensor) -> Tensor:
+        """Return the value from which each group's scale follows."""
+
+    @abstractmethod
+    def scales(self, largest: Tensor, bits: int) -> tuple[Tensor, Tensor]:
+        """Return the scales, and the factors that put weights into their units."""
 
     @abstractmethod
     def nearest_(self, scaled: Tensor, bits: int) -> Tensor:
         """Round scaled weights in place."""
 
     def levels(self, groups: Tensor, bits: int) -> Levels:
-        scaled, scales = self.scaled(groups, bits)
-        return Levels(self.nearest_(scaled, bits), scales)
+        (outer, size, inner), groups = groups.shape, groups.to(self.dtype(groups.dtype))
+        largest = self.largest(Groups([(outer, size, inner, 1)]), groups.flatten())
+        scales, inverse = self.scales(largest.view(outer, 1, inner), bits)
+        return Levels(self.nearest_(groups * inverse, bits), scales)
 
     def recognise(self, groups: Tensor, bits: int) -> Levels | None:
         """Return the levels of weights that are rounded already, if rounding would move them."""
@@ -55,13 +68,19 @@ class TorchaoGrid(Grid):
         return float(2 ** (bits - 1) - 0.5)
 
     @override
-    def scaled(self, groups: Tensor, bits: int) -> tuple[Tensor, Tensor]:
-        largest = groups.abs().amax(1, keepdim=True)
+    def dtype(self, weights: torch.dtype) -> torch.dtype:
+        return weights
+
+    @override
+    def largest(self, groups: Groups, flat: Tensor) -> Tensor:
+        return groups.reduce(lambda run: run.amax(1), flat.abs())
+
+    @override
+    def scales(self, largest: Tensor, bits: int) -> tuple[Tensor, Tensor]:
         # By a tensor: CUDA divides by a number through its reciprocal, and the last bit decides
         # the largest weight's level.
-        scales = largest.div_(largest.new_full((), self.span(bits)))
-        scales.clamp_(min=torch.finfo(groups.dtype).tiny)
-        return groups * scales.reciprocal(), scales
+        scales = largest / largest.new_full((), self.span(bits))
+        return scales.clamp_(min=torch.finfo(scales.dtype).tiny), scales.reciprocal()
 
     @override
     def nearest_(self, scaled: Tensor, bits: int) -> Tensor:
@@ -105,12 +124,22 @@ class SignedGrid(Grid):
         return float(2 ** (bits - 1))
 
     @override
-    def scaled(self, groups: Tensor, bits: int) -> tuple[Tensor, Tensor]:
-        groups = groups.float()
-        exact = _first_largest(groups).mul_(-1 / self.span(bits)).clamp_(-_HALF_MAX, _HALF_MAX)
+    def dtype(self, weights: torch.dtype) -> torch.dtype:
+        return torch.float32
+
+    @override
+    def largest(self, groups: Groups, flat: Tensor) -> Tensor:
+        """Of two with opposite signs it is the first. A CPU's argmax is slow, so it does ties."""
+        if is_on_host(flat):
+            return groups.reduce(_largest_by_extremes, flat)
+        return groups.reduce(_first_largest, flat, flat.abs())
+
+    @override
+    def scales(self, largest: Tensor, bits: int) -> tuple[Tensor, Tensor]:
+        exact = (largest * (-1 / self.span(bits))).clamp_(-_HALF_MAX, _HALF_MAX)
         scales = exact.half().float()
         # The integers come from the scale before it is cut to float16, as llama.cpp's do.
-        return groups * exact.reciprocal_().masked_fill_(scales == 0, 0), scales
+        return scales, exact.reciprocal_().masked_fill_(scales == 0, 0)
 
     @override
     def nearest_(self, scaled: Tensor, bits: int) -> Tensor:
@@ -118,17 +147,17 @@ class SignedGrid(Grid):
         return scaled.add_(top + 0.5).floor_().clamp_(0, 2 * top - 1).sub_(top)
 
 
-def _first_largest(groups: Tensor) -> Tensor:
-    """Return each group's weight of largest magnitude; of two with opposite signs, the first."""
-    if not groups.is_cpu:
-        return groups.gather(1, groups.abs().argmax(1, keepdim=True))
-    # A CPU's argmax is slow, so it only settles the ties.
-    high, low = groups.amax(1), groups.amin(1)
+def _first_largest(run: Tensor, magnitudes: Tensor) -> Tensor:
+    return run.gather(1, magnitudes.argmax(1, keepdim=True))
+
+
+def _largest_by_extremes(run: Tensor) -> Tensor:
+    high, low = run.amax(1), run.amin(1)
     largest = torch.where(high > -low, high, low)
     if (ties := high == -low).any():
-        tied = groups.movedim(1, -1)[ties]
-        largest[ties] = tied.gather(1, tied.abs().argmax(1, keepdim=True))[:, 0]
-    return largest.unsqueeze(1)
+        tied = run.movedim(1, -1)[ties]
+        largest[ties] = _first_largest(tied, tied.abs())[:, 0]
+    return largest
 
 
 GRIDS: dict[str, Grid] = {"torchao": TorchaoGrid(), "signed": SignedGrid()}

@@ -10,8 +10,8 @@ from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
 from lightning_sdr.noise import shards
-from lightning_sdr.noise.aliases import view_like
 from lightning_sdr.noise.bank import Bank
+from lightning_sdr.noise.memory import view_like
 
 
 def _own_tensors(module: nn.Module) -> dict[str, Tensor | None]:
@@ -59,7 +59,7 @@ class MeansInStateDict:
                 continue
             host = self._hosts.get(id(tensor), tensor)
             bank, at = self._places.get(id(host), (None, 0))
-            if bank and at in bank.held:
+            if bank and bank.held:
                 mean = bank.kept[at] if host is tensor else view_like(tensor, host, bank.kept[at])
                 state[prefix + key] = shards.sharded_like(mean.clone(), tensor)
 

@@ -1,22 +1,16 @@
 """Which parameters get noise, followed through freezing, pruning, tying and moves."""
 
-import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import chain
-from operator import attrgetter, methodcaller
 
 import torch
 from torch import Tensor, nn
-
-# Its only home in torch 2.5.
-from torch.distributed._composable.fsdp import FSDPModule  # type: ignore[attr-defined]
 from torch.nn.parameter import is_lazy
 from torch.optim.swa_utils import AveragedModel
 
 from lightning_sdr._errors import RefusalError
 from lightning_sdr._names import as_globs, is_a, matching, plain_name, some_names
-from lightning_sdr.noise import shards
+from lightning_sdr.noise import lora, shards
 from lightning_sdr.noise.context import Clock, WeightContext
 from lightning_sdr.noise.layout import layout_of
 from lightning_sdr.noise.rules.base import NoiseRule
@@ -33,6 +27,9 @@ class Slot:
         on_shards: Whether that state is this process's part alone.
         wanders: It is an RNN's, which cuDNN's `flatten_parameters` moves at every call.
         ships_changed: It was trained for a rule's deployed values, and freezing does not end that.
+        owners: For each optimiser that steps only some of the parameters, whether it steps this.
+        adapter: The LoRA layer whose base it is, under `merge_lora`.
+        observed: A quantisation observer reads it, and would record the draw.
     """
 
     parameter: nn.Parameter
@@ -43,10 +40,31 @@ class Slot:
     on_shards: bool = False
     wanders: bool = False
     ships_changed: bool = False
+    owners: tuple[bool, ...] = ()
+    adapter: nn.Module | None = None
+    observed: bool = False
 
     @property
     def name(self) -> str:
         return self.context.name
+
+    def state_tensor(self, key: str) -> Tensor | None:
+        value = self.context.state.get(key)
+        return (
+            value
+            if value is None or not self.on_shards
+            else shards.sharded_like(value, self.parameter)
+        )
+
+
+def unwrapped(model: nn.Module) -> nn.Module:
+    """Look through DDP and Fabric, so that names and `state_dict` are the model's own."""
+    if not isinstance(model, nn.Module):
+        raise RefusalError(f"model must be a torch.nn.Module, got {type(model).__name__}.")
+    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return unwrapped(model.module)
+    inner = vars(model).get("_original_module", model._modules.get("_original_module"))
+    return model if inner is None else unwrapped(inner)
 
 
 def _all_parameters(model: nn.Module, clock: Clock) -> list[Slot]:
@@ -74,6 +92,7 @@ def _all_parameters(model: nn.Module, clock: Clock) -> list[Slot]:
             )
             slot.names += names
             slot.wanders |= isinstance(module, nn.RNNBase)
+            slot.observed |= any(map(_observes_weights, module.named_children()))
             slot.context.layout = layout_of(module, path, shape)
             if unpruned == "weight" and isinstance(module, nn.Embedding | nn.EmbeddingBag):
                 slot.padding_row = module.padding_idx
@@ -88,9 +107,16 @@ def input_widths(model: nn.Module) -> dict[str, int]:
 
 
 class Selection:
-    """The checked `include`, `exclude` and `frozen`, for one rule."""
+    """The checked `include`, `exclude`, `frozen` and `merge_lora`, for one rule."""
 
-    def __init__(self, rule: NoiseRule, include: Globs, exclude: Globs, frozen: bool) -> None:
+    def __init__(
+        self,
+        rule: NoiseRule,
+        include: Globs,
+        exclude: Globs,
+        frozen: bool,
+        merge_lora: bool = False,
+    ) -> None:
         if not isinstance(rule, NoiseRule):
             raise RefusalError(
                 f"rule must be a NoiseRule, such as RelativeNoise(0.1), got {rule!r}."
@@ -98,13 +124,17 @@ class Selection:
         self.rule = rule
         self.include = as_globs("include", include)
         self.exclude = as_globs("exclude", exclude)
-        self.frozen = bool(frozen)
+        self.frozen, self.merge_lora = bool(frozen), bool(merge_lora)
+
+    def _is_wanted(self, slot: Slot) -> bool:
+        also = self.frozen or slot.ships_changed or slot.adapter is not None
+        return slot.parameter.requires_grad or also
 
     def is_active(self, slot: Slot) -> bool:
         """Whether the parameter is perturbed as things stand."""
         parameter = slot.parameter
         dense = not is_lazy(parameter) and parameter.layout == torch.strided
-        wanted = parameter.requires_grad or self.frozen or slot.ships_changed
+        wanted = self._is_wanted(slot) and not slot.observed
         if self.rule.uses("deploy") and is_a(parameter, "IntxUnpackedToInt8Tensor"):
             return False  # torchao has already rounded it.
         return wanted and dense and parameter.numel() > 0 and parameter.dim() >= self.rule.min_dims
@@ -112,6 +142,13 @@ class Selection:
     def _matches(self, model: nn.Module, clock: Clock, *, required: bool) -> list[Slot]:
         slots = _all_parameters(model, clock)
         names = [name for slot in slots for name in slot.names]
+        if self.merge_lora:
+            layers, adapters_own = lora.adapters(model)
+            if required and not layers:
+                raise RefusalError("merge_lora=True needs a model with peft's LoRA layers.")
+            slots = [slot for slot in slots if id(slot.parameter) not in adapters_own]
+            for slot in slots:
+                slot.adapter = layers.get(id(slot.parameter))
 
         def named_by(argument: str, globs: list[str]) -> set[str]:
             return matching(argument, globs, names, "parameter", required=required)
@@ -146,18 +183,28 @@ class Selection:
         for slot in slots:
             if old := by_identity.get(id(slot.parameter), by_name.get(slot.name)):
                 slot.context.early, slot.ships_changed = old.context.early, old.ships_changed
+                slot.owners = old.owners
                 if old.context.shape == slot.context.shape or not old.context.shape:
                     slot.context.state = old.context.state
                     slot.started, slot.on_shards = old.started, old.on_shards
         return slots
 
+    def check_disjoint(self, ours: list[Slot], others: Iterable[list[Slot]]) -> None:
+        taken = {id(slot.parameter) for theirs in others for slot in theirs}
+        for slot in ours:
+            if id(slot.parameter) in taken:
+                raise RefusalError(
+                    f"Two weight-noise callbacks both select {slot.name!r}; give them include or "
+                    "exclude globs that do not overlap."
+                )
+
     def warn_of_gaps(self, model: nn.Module) -> None:
         """Say what was selected but will not be trained as the user expects."""
         for message in self._gaps(model, self._matches(model, Clock(0), required=False)):
-            warnings.warn(message, stacklevel=3)
+            shards.warn_once(message)
 
     def _gaps(self, model: nn.Module, slots: list[Slot]) -> Iterator[str]:
-        wanted = [slot for slot in slots if slot.parameter.requires_grad or self.frozen]
+        wanted = list(filter(self._is_wanted, slots))
         odd = {
             "complex": [repr(s.name) for s in wanted if s.parameter.is_complex()],
             "sparse": [repr(s.name) for s in wanted if s.parameter.layout != torch.strided],
@@ -197,9 +244,8 @@ class Selection:
             if any(map(_observes_weights, module.named_children()))
         ]:
             yield (
-                f"The quantisation observers of {some_names(observed)} will record the perturbed "
-                "weights, so their scales will be off; exclude those layers, or train for "
-                "quantisation with the rule Rounding instead."
+                f"The quantisation observers of {some_names(observed)} would record the draw, so "
+                "those layers get none; exclude them, or train for quantisation with Rounding."
             )
 
 
@@ -212,42 +258,3 @@ def _derives_its_weight(module: nn.Module) -> bool:
 def _observes_weights(child: tuple[str, nn.Module]) -> bool:
     name, module = child
     return "weight" in name and (is_a(module, "FakeQuantizeBase") or is_a(module, "ObserverBase"))
-
-
-_tables = attrgetter("_parameters", "_modules")
-_values = methodcaller("values")
-
-
-class Fingerprint:
-    """Notices when a selection is out of date. It runs every step, so its loops are C's."""
-
-    def __init__(self, model: nn.Module, slots: Sequence[Slot]) -> None:
-        self._modules = list(model.modules())
-        self._sharded = [module for module in self._modules if isinstance(module, FSDPModule)]
-        parameters = [slot.parameter for slot in slots]
-        self._lazy = list(filter(is_lazy, parameters))
-        self._parameters = [p for p in parameters if not is_lazy(p) and p.layout == torch.strided]
-        moving = {id(slot.parameter) for slot in slots if slot.wanders}
-        self._wandering = [p for p in self._parameters if id(p) in moving]
-        self._settled = [p for p in self._parameters if id(p) not in moving]
-        self._taken = self._take()
-
-    def _take(self) -> list[object]:
-        tables = list(filter(None, chain.from_iterable(map(_tables, self._modules))))
-        weights = map(shards.local, self._settled) if self._sharded else self._settled
-        return [
-            *chain.from_iterable(tables),
-            *map(id, chain.from_iterable(map(_values, tables))),
-            *map(attrgetter("requires_grad"), self._parameters),
-            *map(Tensor.untyped_storage, weights),
-            *map(attrgetter("device", "dtype", "shape"), self._wandering),
-            *map(is_lazy, self._lazy),
-        ]
-
-    def reshard(self) -> None:
-        """Drop FSDP2's gathered copies, which would hide a change to the shards."""
-        for module in self._sharded:
-            module.reshard()
-
-    def matches(self) -> bool:
-        return self._take() == self._taken

@@ -1,10 +1,22 @@
-"""FSDP2 shards a parameter as a DTensor. For a plain tensor each function here does nothing."""
+"""Several processes. FSDP2 shards a parameter as a DTensor; a plain tensor passes through."""
+
+import warnings
 
 import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+
+
+def rank() -> int:
+    return torch.distributed.get_rank() if torch.distributed.is_initialized() else 0
+
+
+def warn_once(message: str) -> None:
+    """Only the first process says it."""
+    if not rank():
+        warnings.warn(message, stacklevel=3)
 
 
 def local(tensor: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 """A rule's state as it is stored: whole CPU tensors and primitives, by parameter name."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -9,70 +9,67 @@ from torch.nn.parameter import is_lazy
 
 from lightning_sdr._checks import check_version
 from lightning_sdr._errors import RefusalError
-from lightning_sdr.noise import shards
+from lightning_sdr.noise import shards, sigmas
+from lightning_sdr.noise.engine import Engine, untracked
 from lightning_sdr.noise.selection import Slot
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
-def check_state(state: Mapping[str, Any]) -> None:
-    if "version" not in state:
-        raise RefusalError(
-            f"This is not a saved noise state: it has no version, only {list(state)}."
-        )
-    check_version("The saved noise state", state["version"], FORMAT_VERSION)
+def _empty() -> dict[str, Any]:
+    clock = {"seed": None, "draws": 0, "epoch": 0, "unbounded": False}
+    names: dict[str, list[str]] = {"perturbed": [], "untrained": [], "early": []}
+    return {"version": FORMAT_VERSION, "rule": {}, "sigma": {}, "state": {}} | clock | names
 
 
-def spread_like(sigma: Tensor, shape: torch.Size, padding_row: int | None) -> Tensor:
-    """Give a σ that many weights share their shape, but not their memory."""
-    if sigma.shape == shape:
-        return sigma
-    if padding_row is not None:
-        sigma = sigma.expand(torch.broadcast_shapes(sigma.shape, (shape[0], 1))).clone()
-        sigma[padding_row] = 0
-    return sigma.expand(shape)
+def upgraded(saved: Mapping[str, Any]) -> dict[str, Any]:
+    """Version 1 left some keys out, had `step` from a plain loop, and knew no `max_ratio`."""
+    if "version" not in saved:
+        raise RefusalError(f"This is no saved noise state: it has no version, only {list(saved)}.")
+    old = check_version("The saved noise state", saved["version"], FORMAT_VERSION) == 1
+    state = _empty() | {"unbounded": old, **saved, "version": FORMAT_VERSION}
+    if "step" in state:
+        state |= {"steps": [state.pop("step")], "batches_done": [0]}
+    return state
 
 
-def stored_sigma(slot: Slot) -> Tensor:
-    sigma = slot.context.state["sigma"]
-    return shards.sharded_like(sigma, slot.parameter) if slot.on_shards else _spread(slot, sigma)
-
-
-def _spread(slot: Slot, sigma: Tensor) -> Tensor:
-    shape = slot.context.shape
-    return spread_like(sigma, shape, slot.padding_row) if shape else sigma
-
-
-def _saved(slot: Slot, value: Tensor) -> Tensor:
+def _whole(slot: Slot, value: Tensor) -> Tensor:
     if slot.on_shards:
         value = shards.gathered(shards.sharded_like(value, slot.parameter))
     return value.to("cpu", copy=True, memory_format=torch.contiguous_format)
 
 
-def dump_slots(slots: Sequence[Slot], *, with_sigma: bool) -> dict[str, Any]:
-    saved = {s.name: {key: _saved(s, v) for key, v in s.context.state.items()} for s in slots}
-    sigma = {
-        slot.name: _spread(slot, saved[slot.name].pop("sigma"))
-        for slot in slots
-        if with_sigma and "sigma" in slot.context.state
-    }
-    others = {name: own for name, own in saved.items() if own}
-    return {
+@untracked()
+def dump(engine: Engine | None) -> dict[str, Any]:
+    if engine is None:
+        return _empty()
+    slots, rule, clock = engine.refresh(), engine.rule, engine.clock
+    state = {s.name: {key: _whole(s, v) for key, v in s.context.state.items()} for s in slots}
+    sigma = {n: own.pop("sigma") for n, own in state.items() if rule.stores_sigma and own}
+    # `noise_ratio`'s matrices have one σ each. It is for readers, and follows from the weights.
+    for bank in (bank for bank in engine.banks if rule.stores_sigma and bank.rule is not rule):
+        for slot, one in zip(bank.slots, bank.presenter.sigmas(bank.means())[1], strict=True):
+            if one is not None:
+                sigma[slot.name] = sigmas.spread(one.cpu(), slot.context.shape, slot.padding_row)
+    return _empty() | {
+        "rule": rule.describe() | {"merge_lora": engine.selection.merge_lora},
+        "seed": clock.seed,
+        "epoch": clock.epochs if clock.epochs % 1 else int(clock.epochs),
+        "unbounded": clock.unbounded,
         "sigma": sigma,
-        "untrained": [name for name in saved if name not in sigma and name not in others],
+        "state": {name: own for name, own in state.items() if own},
+        "perturbed": [slot.name for slot in engine.active_slots()],
+        "untrained": [name for name, own in state.items() if not own and name not in sigma],
         "early": [slot.name for slot in slots if slot.context.early],
-    } | ({"state": others} if others else {})
+    }
 
 
-def load_slots(slots: Sequence[Slot], state: Mapping[str, Any], *, needs_state: bool) -> None:
-    """Change nothing unless all of `state` fits."""
-    sigma, others, early = state["sigma"], state.get("state", {}), set(state["early"])
-    if not needs_state and not others:
-        return
-    by_name = {name: slot for slot in slots for name in slot.names}
+def _saved_names(slots: list[Slot], saved: Mapping[str, Any]) -> dict[Slot, str]:
+    """Return the name under which each parameter was saved, if all of them fit."""
+    by_name, sigma = {name: slot for slot in slots for name in slot.names}, saved["sigma"]
     advice = "load it with the model, include and exclude that it was made with"
-    saved_names: dict[Slot, str] = {}
-    for name in [*sigma, *others, *state["untrained"]]:
+    found: dict[Slot, str] = {}
+    for name in [*sigma, *saved["state"], *saved["untrained"]]:
         if name not in by_name:
             raise RefusalError(f"The saved σ has {name!r}, which is not selected here; {advice}.")
         parameter = by_name[name].parameter
@@ -81,14 +78,27 @@ def load_slots(slots: Sequence[Slot], state: Mapping[str, Any], *, needs_state: 
                 f"The saved σ of {name!r} has shape {tuple(sigma[name].shape)}, but the parameter "
                 f"has {tuple(parameter.shape)}; {advice}."
             )
-        saved_names[by_name[name]] = name
+        found[by_name[name]] = name
     for slot in slots:
-        if slot not in saved_names:
+        if slot not in found:
             raise RefusalError(f"The saved σ lacks the parameter {slot.name!r}; {advice}.")
-    for slot, name in saved_names.items():
-        own = others.get(name, {}) | ({"sigma": sigma[name]} if name in sigma else {})
+    return found
+
+
+def load(engine: Engine, saved: Mapping[str, Any]) -> None:
+    """Change nothing unless all of `saved` fits."""
+    slots, rule, clock = engine.select(), engine.rule, engine.clock
+    names = _saved_names(slots, saved) if rule.uses("initial_state") or saved["state"] else {}
+    early, perturbed = set(saved["early"]), set(saved["perturbed"] if rule.uses("deploy") else ())
+    for slot, name in names.items():
+        own = dict(saved["state"].get(name, {}))
+        if name in saved["sigma"] and rule.rule_for(saved["sigma"][name].dim()) is rule:
+            own["sigma"] = saved["sigma"][name]
         slot.context.early = name in early
         slot.context.state = {
             key: value.clone(memory_format=torch.contiguous_format) for key, value in own.items()
         }
         slot.started, slot.on_shards = bool(own), False
+    for slot in slots:
+        slot.ships_changed |= slot.name in perturbed
+    clock.seed, clock.epochs, clock.unbounded = saved["seed"], saved["epoch"], saved["unbounded"]

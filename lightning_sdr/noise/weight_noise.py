@@ -1,38 +1,30 @@
 """Weight noise for a hand-written training loop."""
 
+import math
 import weakref
-from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import fields
 from typing import Any
 
 from torch import Tensor, nn
-from torch.distributions import Distribution
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
+from typing_extensions import override
 
 from lightning_sdr._checks import check_integer, check_number
 from lightning_sdr._errors import RefusalError
 from lightning_sdr._seeding import run_seed
-from lightning_sdr.noise import rule_calls
-from lightning_sdr.noise.context import RunLength
-from lightning_sdr.noise.engine import Engine
-from lightning_sdr.noise.optimizers import parameter_ids
+from lightning_sdr.noise.access import NoiseAccess
+from lightning_sdr.noise.context import Position
+from lightning_sdr.noise.engine import Ids, parameter_ids
 from lightning_sdr.noise.rules.base import NoiseRule
-from lightning_sdr.noise.rules.noise_ratio import paper_rule
-from lightning_sdr.noise.selection import Selection
+from lightning_sdr.noise.rules.noise_ratio import SdrArguments
+from lightning_sdr.noise.selection import Globs, unwrapped
+from lightning_sdr.noise.step import Options, Step
 
 
-def unwrapped(model: nn.Module) -> nn.Module:
-    """Look through DDP and Fabric, so that names and `state_dict` are the model's own."""
-    if not isinstance(model, nn.Module):
-        raise RefusalError(f"model must be a torch.nn.Module, got {type(model).__name__}.")
-    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
-        return unwrapped(model.module)
-    inner = vars(model).get("_original_module", model._modules.get("_original_module"))
-    return model if inner is None else unwrapped(inner)
-
-
-class WeightNoise:
+class WeightNoise(NoiseAccess):
     """Trains a model at perturbed weights, under `rule` or else the stochastic delta rule.
 
     Example::
@@ -45,16 +37,15 @@ class WeightNoise:
 
     Args:
         model: Its parameters are the means μ.
-        rule: Any `NoiseRule`. Without one, `beta` to `distribution` are those of `DeltaRule`.
-        noise_ratio: Makes the noise last. In each tensor of two or more dimensions, σ is this
-            multiple of rms μ.
-        ramp_epochs: Epochs over which the ratio rises from a tenth of `noise_ratio`.
+        rule: Any `NoiseRule`.
         include: Globs of the parameter names to select; all by default.
         exclude: Globs of the parameter names to leave alone.
         frozen: Also perturb the selected parameters that need no gradient.
+        merge_lora: Train a LoRA model at the draw of each merged weight, W + ΔW.
         total_steps: The run's optimiser steps, for a rule with a ramp.
         seed: Seeds σ and ε; by default the last `torch.manual_seed`. Give every process the
             same one: the rank is mixed into ε.
+        **paper: Without a rule, those of `DeltaRule`, and `noise_ratio` and `ramp_epochs`.
     """
 
     def __init__(
@@ -62,52 +53,36 @@ class WeightNoise:
         model: nn.Module,
         *,
         rule: NoiseRule | None = None,
-        beta: float | None = None,
-        zeta: float | None = None,
-        anneal: str | None = None,
-        anneal_rate: float | None = None,
-        early_layer_factor: float | None = None,
-        sigma_init: str | float | None = None,
-        distribution: str | Distribution | None = None,
-        noise_ratio: float | None = None,
-        ramp_epochs: int | None = None,
-        include: str | Sequence[str] | None = None,
-        exclude: str | Sequence[str] | None = None,
+        include: Globs = None,
+        exclude: Globs = None,
         frozen: bool = False,
+        merge_lora: bool = False,
         total_steps: int | None = None,
         seed: int | None = None,
+        **paper: Any,
     ) -> None:
-        paper: dict[str, Any] = {
-            "beta": beta,
-            "zeta": zeta,
-            "anneal": anneal,
-            "anneal_rate": anneal_rate,
-            "early_layer_factor": early_layer_factor,
-            "sigma_init": sigma_init,
-            "distribution": distribution,
-            "noise_ratio": noise_ratio,
-            "ramp_epochs": ramp_epochs,
-        }
-        paper = {name: value for name, value in paper.items() if value is not None}
+        if unknown := paper.keys() - {field.name for field in fields(SdrArguments)}:
+            raise TypeError(f"WeightNoise got an unexpected keyword argument {min(unknown)!r}.")
         if rule is not None and paper:
             raise RefusalError(
                 f"rule cannot be combined with {', '.join(paper)}, which describe the paper's "
                 "rule; give the rule its own arguments, as in rule=DeltaRule(beta=0.1)."
             )
-        self._has_own_rule = rule is not None
-        selection = Selection(
-            paper_rule(**paper) if rule is None else rule, include, exclude, frozen
+        self.rule = SdrArguments(**paper).make_rule() if rule is None else rule
+        self._total = (
+            math.inf if total_steps is None else check_integer("total_steps", total_steps, 1)
         )
-        if total_steps is not None:
-            total_steps = check_integer("total_steps", total_steps, 1)
-        self._total_steps = total_steps
-        seed = run_seed() if seed is None else check_integer("seed", seed, 0)
-        self._engine = Engine(unwrapped(model), selection, seed)
-        self._engine.select()
-        selection.warn_of_gaps(self._engine.model)
-        self.rule.begin(RunLength(batches=total_steps if self._has_own_rule else None))
+        options = Options(
+            include=include, exclude=exclude, frozen=frozen, merge_lora=merge_lora, seed=seed
+        )
+        # The loop says when to update, and has no batches to count for BatchNorm.
+        options.every_n_steps, options.settle_batches = 1, 0
+        self._step = Step(self.rule, options)
+        self._step.attach(unwrapped(model), run_seed())
+        self._step.begin_run(
+            self._position(0) if rule is not None else Position(per_epoch=1), [0], []
+        )
         self._drew = self._stepped = False
-        self._set_step(0)
         self._follow_optimizers()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -115,45 +90,47 @@ class WeightNoise:
         self._follow_optimizers()
 
     def _follow_optimizers(self) -> None:
-        if not self._has_own_rule:
-            return
         reference = weakref.ref(self)
 
         def on_step(optimizer: Optimizer, *_: object) -> None:
             if (noise := reference()) is not None and noise._drew:
-                noise._end_step(noise._engine.parts(parameter_ids(optimizer)))
+                ids = parameter_ids(optimizer)
+                if any(id(slot.parameter) in ids for slot in noise._step.engine.slots or ()):
+                    noise._after_optimizer(ids)
 
         weakref.finalize(self, register_optimizer_step_post_hook(on_step).remove)
 
-    def _end_step(self, parts: rule_calls.Parts) -> None:
-        if parts and not self._engine.held:
+    def _after_optimizer(self, ids: Ids) -> None:
+        self._count_step()
+        if not self._step.engine.held:
+            self._step.engine.after_step(ids)
+
+    def _count_step(self) -> None:
+        """All updates and optimisers between two draws are one step."""
+        if not self._stepped:
             self._stepped = True
-            rule_calls.after_step(parts)
+            self._step.cadence.count_step(0)
 
-    def _set_step(self, step: int) -> None:
-        self._engine.clock.step = step
-        if self._total_steps:
-            self._engine.clock.progress = min(1, step / self._total_steps)
+    def _position(self, epoch: float) -> Position:
+        done = min(self._step.cadence.steps, self._total)
+        return Position(epoch, done=done, left=self._total - done)
 
-    @property
-    def rule(self) -> NoiseRule:
-        return self._engine.rule
-
-    @property
-    def sigma(self) -> dict[str, Tensor]:
-        """The float32 σ of each parameter that has one, by name. `DeltaRule`'s is live."""
-        return self._engine.sigma()
-
-    def sampled(self) -> AbstractContextManager[None]:
+    @override
+    @contextmanager
+    def sampled(self) -> Iterator[None]:
         """Hold one draw in the parameters; run forward and backward inside."""
-        if not self._engine.held:
-            self._set_step(self._engine.clock.step + self._stepped)
-            self._drew, self._stepped = True, False
-        return self._engine.sampled()
+        step, key = self._step, self._step.next_sample()
+        step.begin_batch(self._position(step.engine.clock.epochs), *key)
+        self._drew, self._stepped = True, False
+        try:
+            step.draw()
+            yield
+        finally:
+            step.end_batch()
 
     def deployed(self) -> AbstractContextManager[None]:
         """Hold the weights that will ship: `Rounding`'s rounded ones, or else μ."""
-        return self._engine.deployed()
+        return self._step.holding(None)
 
     def update(self, *, epoch: float = 0, grad_scale: float | Tensor = 1.0) -> None:
         """Show the rule `.grad` divided by `grad_scale`; call it before any clipping.
@@ -163,28 +140,29 @@ class WeightNoise:
         """
         if not isinstance(grad_scale, Tensor):
             grad_scale = check_number("grad_scale", grad_scale, 0, open_low=True)
-        self._engine.clock.epochs = check_number("epoch", epoch, 0)
-        self._engine.restore()
-        self._engine.refresh()
-        rule_calls.correct_gradients(self._engine.parts())
-        rule_calls.update(self._engine.parts(), grad_scale)
-        self._stepped = self._drew
+        epoch, engine = check_number("epoch", epoch, 0), self._step.engine
+        self._step.end_draw()
+        engine.refresh()
+        engine.clock.epochs = epoch
+        engine.show_gradients(None, grad_scale, update=True)
+        if self._drew:
+            self._count_step()
 
     def after_step(self) -> None:
         """End a step that you made by hand. A `torch.optim.Optimizer`'s is noticed without it."""
-        self._engine.restore()
-        self._engine.refresh()
-        self._end_step(self._engine.parts())
-
-    def summary(self) -> dict[str, float]:
-        """Return the rule's figures; with a σ, `sigma_mean` and `noise_to_weight` among them."""
-        return self._engine.summary()
+        self._step.end_draw()
+        self._after_optimizer(None)
 
     def state_dict(self) -> dict[str, Any]:
-        step = {"step": self._engine.clock.step + self._stepped} if self._has_own_rule else {}
-        return self._engine.state_dict() | step
+        self._step.engine.refresh()
+        return self._step.state_dict()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        self._engine.load_state_dict(state_dict)
+        before = self._step.state_dict()
+        try:
+            self._step.load_state_dict(state_dict)
+            self._step.set_clock(self._position(self._step.engine.clock.epochs))
+        except RefusalError:
+            self._step.load_state_dict(before)
+            raise
         self._drew = self._stepped = False
-        self._set_step(state_dict.get("step", 0))

@@ -63,7 +63,9 @@ def ddp_shares_sigma_and_not_noise():
 
 def ddp_sigma_follows_the_mean_gradient():
     module = Probe()
-    callback = StochasticDeltaRule(every_n_steps=1, sigma_init=0.1, early_layer_factor=1)
+    callback = StochasticDeltaRule(
+        max_ratio=None, every_n_steps=1, sigma_init=0.1, early_layer_factor=1
+    )
     ddp(module, callback, max_steps=1)
     oracle = Probe()
     for rank, draws in enumerate(from_both(module.draws)):
@@ -78,7 +80,6 @@ def ddp_resumes_exactly():
         runs = []
         for restart, options in enumerate(({}, {"ckpt_path": "two.ckpt"})):
             # As in an unseeded run, each process and restart has its own 64-bit seed.
-            # They are fixed, since this model diverges on a few seeds.
             torch.manual_seed(2**63 + 2 * restart + dist.get_rank())
             module, callback = Probe(hidden=nn.Dropout), StochasticDeltaRule(**settings)
             ddp(
@@ -145,7 +146,9 @@ def fsdp(module, *callbacks, distributed_checkpoint=False, **options):
 
 def fsdp_shards_sigma_and_follows_the_rule():
     module = Sharded()
-    callback = StochasticDeltaRule(every_n_steps=1, sigma_init=0.1, early_layer_factor=1)
+    callback = StochasticDeltaRule(
+        max_ratio=None, every_n_steps=1, sigma_init=0.1, early_layer_factor=1
+    )
     fsdp(module, callback, max_steps=1)
     assert callback.sigma["net.0.weight"].to_local().shape == (4, 5)
     assert callback.sigma["net.0.weight"].placements == module.net[0].weight.placements
@@ -225,6 +228,30 @@ def fsdp_skips_an_overflow_on_every_shard():
     table.weight.grad.to_local()[0, 0] = float("inf") if dist.get_rank() else 1.0
     noise.update()
     assert whole(noise.sigma)["weight"][:, 0].tolist() == pytest.approx([0.1, 0.1, 0.1, 0])
+
+
+def fsdp_applies_a_write_to_one_shard():
+    for rule in RULES.values():
+        torch.manual_seed(0)
+        fully_shard(layer := nn.Linear(8, 6))
+        noise, expected = WeightNoise(layer, rule=rule, total_steps=9), whole(layer.state_dict())
+        with noise.sampled():
+            layer.weight.detach().to_local().data[1] += dist.get_rank()
+            with noise.exact():
+                inside = whole(layer.named_parameters())
+        expected["weight"][4] += 1
+        torch.testing.assert_close([inside, whole(layer.state_dict())], [expected] * 2)
+
+
+def fsdp_bounds_sigma_by_the_whole_tensor():
+    torch.manual_seed(0)
+    layer = nn.Linear(8, 6, bias=False)
+    layer.weight.detach()[:3] *= 10
+    ceiling = 0.2 * layer.weight.detach().square().mean().sqrt()
+    noise = WeightNoise(fully_shard(layer) or layer)
+    layer.weight.grad = torch.full_like(layer.weight, 1e4)
+    noise.update()
+    torch.testing.assert_close(whole(noise.sigma)["weight"], ceiling.expand(6, 8))
 
 
 def fsdp_refuses_tensor_parallelism():

@@ -8,7 +8,14 @@ from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
-from tests.helpers import WEIGHTS_ONLY, assert_same, averaging_callback, quiet_trainer, snapshot
+from tests.helpers import (
+    FIXTURES,
+    WEIGHTS_ONLY,
+    assert_same,
+    averaging_callback,
+    quiet_trainer,
+    snapshot,
+)
 
 BATCHES = 6
 _EXAMPLES = torch.randn(BATCHES, 4, 6, generator=torch.Generator().manual_seed(1))
@@ -148,6 +155,17 @@ class Witness(Callback):
     on_train_batch_end = on_train_epoch_start = on_train_epoch_end = on_train_end = look
     on_validation_start = on_validation_batch_start = on_exception = on_predict_start = look
     on_before_optimizer_step = on_after_backward = look
+
+
+def assert_ends_as_released(name, module, callback):
+    """The fixture holds what the release that wrote a checkpoint made of it."""
+    end = torch.load(FIXTURES / "ends_v1.pt", weights_only=True)[name]
+    torch.testing.assert_close(dict(module.state_dict()), end["weights"])
+    if "sigma" in end:
+        vectors = [name for name, sigma in end["sigma"].items() if sigma.dim() == 1]
+        torch.testing.assert_close(
+            *([s[n] for n in vectors] for s in (callback.sigma, end["sigma"]))
+        )
 
 
 def weights_in(path):

@@ -14,8 +14,11 @@ from lightning_sdr import (
     DeltaRule,
     NoiseRule,
     RelativeNoise,
+    Rounding,
     StochasticDeltaRule,
+    WeightNoise,
     WeightNoiseCallback,
+    round_as_trained,
 )
 from tests.callbacks.sdr_support import (
     BATCHES,
@@ -25,6 +28,7 @@ from tests.callbacks.sdr_support import (
     SkipsSteps,
     Stream,
     Witness,
+    assert_ends_as_released,
     constant_averaging,
     fit,
     fp16,
@@ -35,6 +39,7 @@ from tests.callbacks.sdr_support import (
     weights_in,
 )
 from tests.helpers import FIXTURES, assert_same, quiet_trainer, snapshot
+from tests.noise.support import assert_opened_whole
 from tests.rules import RULES, Tracking, every_rule
 
 gentle = partial(torch.optim.SGD, lr=0.01, momentum=0.9)
@@ -192,9 +197,31 @@ def test_a_released_noise_ratio_checkpoint_opens_whole_and_trains_on():
     module, callback, seen = Probe(), StochasticDeltaRule(noise_ratio=0.3, ramp_epochs=2), {}
     look = on("on_train_start", lambda *_: seen.update(callback.state_dict()))
     fit(module, callback, look, ckpt_path=path)
-    assert_same(seen.pop("sigma"), saved.pop("sigma"))
-    assert seen == saved | {"epoch": 1}
+    for name in ("net.0.weight", "net.2.weight"):  # These follow from the weights.
+        assert seen["sigma"].pop(name).shape == saved["sigma"].pop(name).shape
+    assert_opened_whole(seen, saved | {"epoch": 1})
     assert len(module.draws) == BATCHES
+    assert_ends_as_released("noise_ratio", module, callback)
+
+
+def test_a_released_rounding_checkpoint_opens_whole_and_ships_the_same_values():
+    path = FIXTURES / "rounding_v1.ckpt"
+    checkpoint = torch.load(path, weights_only=True)
+    module, callback = Probe(), WeightNoiseCallback(Rounding((2, 3)))
+    module.load_state_dict(checkpoint["state_dict"])
+    round_as_trained(module, checkpoint)
+    assert_ends_as_released("rounding", module, callback)
+    callback.load_state_dict(checkpoint["callbacks"]["WeightNoiseCallback"])
+    assert_opened_whole(callback.state_dict(), checkpoint["callbacks"]["WeightNoiseCallback"])
+
+
+@every_rule
+def test_every_rule_is_stored_in_one_shape(rule):
+    callback = WeightNoiseCallback(rule)
+    fit(Probe(), callback, max_steps=1)
+    plain = WeightNoise(Probe(), rule=rule, total_steps=1)
+    assert callback.state_dict().keys() == StochasticDeltaRule().state_dict().keys()
+    assert callback.state_dict().keys() == plain.state_dict().keys()
 
 
 def test_a_stored_state_of_a_users_rule_opens_whole_and_trains_on():
@@ -203,8 +230,7 @@ def test_a_stored_state_of_a_users_rule_opens_whole_and_trains_on():
     callback, seen = WeightNoiseCallback(Tracking()), {}
     look = on("on_train_start", lambda *_: seen.update(callback.state_dict()))
     fit(Probe(), callback, look, ckpt_path=path)
-    torch.testing.assert_close(seen.pop("state"), saved.pop("state"), rtol=0, atol=0)
-    assert seen == saved | {"epoch": 1}
+    assert_opened_whole(seen, saved | {"epoch": 1})
 
 
 def ratios(callback, **options):

@@ -1,6 +1,7 @@
-"""A write by anyone else is kept, or undone with its cause. Noise never ends up in μ."""
+"""A write by anyone else is kept, or refused with its cause. Noise never ends up in μ."""
 
 import copy
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
@@ -12,6 +13,7 @@ from torch import nn
 from lightning_sdr import AbsoluteNoise, Rounding, StochasticDeltaRule, WeightNoiseCallback
 from tests.callbacks.sdr_support import Probe, fit, loss_of, on, standstill
 from tests.helpers import assert_same, snapshot
+from tests.rules import RULES
 
 plain_sgd = partial(torch.optim.SGD, lr=0.1, weight_decay=0.1)
 
@@ -37,6 +39,10 @@ class Tilted(Probe):
 
     def finish(self, index):
         self.optimizers().step()
+
+    def exact(self):
+        ours = [c for c in self.trainer.callbacks if isinstance(c, WeightNoiseCallback)]
+        return ours[0].exact() if ours else nullcontext()
 
 
 def assert_noise_leaves_no_trace(make, *callbacks, atol=0, steps=12):
@@ -124,7 +130,7 @@ def attack(module, way):
     return undo
 
 
-@pytest.mark.parametrize("way", ["copy", "rebind", "subtract", "idle", "state_dict"])
+@pytest.mark.parametrize("way", ["copy", "rebind", "subtract", "state_dict"])
 @pytest.mark.parametrize("until", ["finish", "on_after_backward", "on_before_optimizer_step"])
 def test_adversarial_weight_perturbation(way, until):
     class Attacked(Tilted):
@@ -143,7 +149,8 @@ def test_adversarial_weight_perturbation(way, until):
 def test_a_step_that_is_taken_back():
     class Trying(Tilted):
         def finish(self, index):
-            undo = attack(self, "idle")
+            with self.exact():
+                undo = attack(self, "idle")
             self.optimizers().step()
             if index % 2:
                 undo()
@@ -267,43 +274,80 @@ def test_weights_tied_through_data_under_separate_optimisers():
     assert_noise_leaves_no_trace(Tied, steps=24)
 
 
-@pytest.mark.parametrize(
-    ("write", "batch"),
-    [
-        (lambda weight: weight.detach().clamp_(-0.1, 0.1), 5),
-        (lambda weight: weight.data.mul_(0.5), 5),
-        (lambda weight: weight.data[3, 2].zero_(), 0),
-    ],
-)
-def test_a_lasting_write_inside_the_step_is_undone_with_its_cause(write, batch):
-    class Writing(Probe):
-        def training_step(self, _, batch_idx):
-            if batch_idx == batch:
-                write(self.net[0].weight)
-            return super().training_step(_, batch_idx)
+@pytest.mark.parametrize("manual", [False, True])
+@pytest.mark.parametrize("rule", [AbsoluteNoise(0.1), Rounding(2)])
+def test_a_rare_write_inside_the_step_reaches_the_mean(rule, manual):
+    class Writing(Tilted):
+        def loss(self, index):
+            if index == 5:
+                self.net[0].weight.data[3, 2] += 5
+            return super().loss(index)
 
-    module = Writing(standstill)
-    with pytest.warns(UserWarning, match=r"'net\.0\.weight' was written to.*exclude"):
-        fit(module, WeightNoiseCallback(AbsoluteNoise(0.1)), max_epochs=1)
+    module = Writing(standstill, manual)
+    fit(module, WeightNoiseCallback(rule), max_epochs=1)
+    assert module.net[0].weight[3, 2].item() == pytest.approx(
+        module.first["net.0.weight"][3, 2] + 5
+    )
+    module.first["net.0.weight"][3, 2] = module.net[0].weight[3, 2].item()
     module.assert_unmoved()
 
 
-def test_max_norm_only_warns():
+def test_max_norm_is_kept_in_the_rows_that_were_looked_up():
     class Embedded(Probe):
         def training_step(self, batch, batch_idx):
             return self.table(torch.tensor([batch_idx])).sum() + loss_of(self.net, batch_idx)
 
-    def look(*_):
-        exact.append(torch.equal(module.net[0].weight, before["net.0.weight"]))
-
-    module, exact = Embedded(standstill), []
+    module = Embedded(standstill)
     module.table = nn.Embedding(5000, 4, max_norm=0.1)
-    before = snapshot(module.named_parameters())
-    with pytest.warns(UserWarning, match=r"'table\.weight' was written to"):
-        fit(module, StochasticDeltaRule(), on("on_after_backward", look))
-    assert_same(module.named_parameters(), before)
-    # The first time, the write might still have been undone in a later hook.
-    assert exact[1:] == [True] * 11
+    before = module.table.weight.detach().clone()
+    fit(module, StochasticDeltaRule())
+    expected = 0.1 * nn.functional.normalize(before[:6])
+    torch.testing.assert_close(module.table.weight[:6].detach(), expected, rtol=0, atol=0.05)
+    assert torch.equal(module.table.weight[6:], before[6:])
+
+
+@pytest.mark.parametrize(
+    ("until", "columns"),
+    [
+        ("finish", 5),
+        ("finish", 2),
+        ("on_after_backward", 5),
+        ("optimizer_step", 2),
+        ("on_train_batch_end", 5),
+    ],
+)
+@pytest.mark.parametrize("rule", [AbsoluteNoise(0.1), RULES["stateful"]])
+def test_a_draw_that_is_written_back_is_refused_and_leaves_no_noise(rule, until, columns):
+    class Saving(Tilted):
+        def loss(self, index):
+            self.saved = self.net[0].weight.detach().clone()
+            return super().loss(index)
+
+    def write_back(self, *arguments):
+        getattr(Tilted, until)(self, *arguments)
+        if len(self.draws) == 9:
+            self.net[0].weight.data[:, :columns] = self.saved[:, :columns]
+
+    setattr(Saving, until, write_back)
+    module = Saving(standstill, until == "finish")
+    with pytest.raises(ValueError, match=r"^'net\.0\.weight' got back.*callback\.exact\(\)"):
+        fit(module, WeightNoiseCallback(rule))
+    assert len(module.draws) == 9
+    module.assert_unmoved()
+
+
+def test_a_proximal_step_towards_the_grid_is_the_users():
+    class Proximal(Tilted):
+        def optimizer_step(self, *arguments):
+            super().optimizer_step(*arguments)
+            weight = self.net[0].weight.data
+            scale = weight.abs().amax(1, keepdim=True) / 1.5
+            weight.lerp_((weight / scale).round().clamp(-2, 1) * scale, 0.3)
+
+    control, module = Proximal(), Proximal()
+    fit(control)
+    fit(module, WeightNoiseCallback(Rounding(2)))
+    assert_same(module.state_dict(), control.state_dict())
 
 
 def lerp(share):
@@ -316,7 +360,8 @@ def lerp(share):
 def test_a_step_that_is_taken_back_in_part(write):
     class Hedging(Tilted):
         def finish(self, index):
-            saved = {p: p.detach().clone() for p in self.parameters()}
+            with self.exact():
+                saved = {p: p.detach().clone() for p in self.parameters()}
             self.optimizers().step()
             for weight, old in saved.items():
                 write(weight, old)
@@ -384,7 +429,7 @@ def test_an_rnn_whose_weights_move_at_every_call():
             for weight in self.rnn.parameters():
                 with torch.no_grad():
                     weight.set_(weight.clone())
-            layouts.append(callback._engine.banks)
+            layouts.append(callback._step.engine.banks)
             return self.rnn(torch.ones(3, 2))[0].sum() + loss_of(self.net, batch_idx)
 
     module, callback, layouts = Recurrent(standstill), StochasticDeltaRule(), []
@@ -393,7 +438,6 @@ def test_an_rnn_whose_weights_move_at_every_call():
     fit(module, callback, max_epochs=3)
     assert_same(module.named_parameters(), before)
     assert all(layout is layouts[0] for layout in layouts)
-    assert not callback._engine.writers.watchful
 
 
 def test_the_learning_rate_finder_in_the_middle_of_a_fit():

@@ -15,6 +15,7 @@ from tests.callbacks.distributed_cases import CASES
 from tests.callbacks.sdr_support import Probe, fit, on, standstill
 from tests.helpers import assert_same, free_port
 
+pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[2]
 
 

@@ -144,10 +144,14 @@ def messages(module, *callbacks, **options):
     return [str(warning.message) for warning in caught if "weight noise" in str(warning.message)]
 
 
-def test_a_hook_that_sees_noise_is_named():
-    hook = on("on_before_zero_grad", lambda *_: None)
-    (message,) = messages(Probe(), StochasticDeltaRule(), hook)
-    assert "On.on_before_zero_grad" in message
+def test_a_teacher_that_is_updated_before_backward_gets_no_noise():
+    means, seen, module, plain = [], [], Probe(), Probe()
+    start = on("on_train_batch_start", lambda _, m: means.append(m.net[0].weight.detach().clone()))
+    teach = on("on_before_zero_grad", lambda _, m: seen.append(m.net[0].weight.detach().clone()))
+    fit(module, start, teach, StochasticDeltaRule(seed=0))
+    fit(plain, StochasticDeltaRule(seed=0))
+    assert torch.equal(torch.stack(seen), torch.stack(means))
+    assert_same(module.state_dict(), plain.state_dict())
 
 
 def test_a_parameter_without_gradient_is_named():
@@ -161,7 +165,7 @@ def test_a_parameter_without_gradient_is_named():
     ("settings", "epochs", "expected"),
     [
         ({"zeta": 0.1, "beta": 0}, 8, ["drained"]),
-        ({"zeta": 0.1, "beta": 0}, 2, []),
+        ({"zeta": 0.1, "beta": 0, "max_ratio": None}, 2, []),
         ({"zeta": 0.1, "beta": 0, "noise_ratio": 0.2}, 8, []),
         ({"zeta": 1.0, "sigma_init": 5.0}, 3, ["swamps"]),
         ({"noise_ratio": 3.0}, 3, ["swamps"]),

@@ -15,7 +15,10 @@ from tests.helpers import assert_same, quiet_trainer, snapshot
 @pytest.mark.parametrize("raw", [False, True])
 @pytest.mark.parametrize("closure", [None, "keyword", "positional"])
 def test_every_way_to_step_follows_the_rule(raw, closure):
-    module, callback = Manual(raw, closure), StochasticDeltaRule(sigma_init=0.1, every_n_steps=2)
+    module, callback = (
+        Manual(raw, closure),
+        StochasticDeltaRule(max_ratio=None, sigma_init=0.1, every_n_steps=2),
+    )
     trainer = fit(module, callback)
     means, sigma, epsilon = by_hand(module, lambda steps, done: steps % 2 == 0)
     assert_same(module.named_parameters(), means)
@@ -63,7 +66,9 @@ class Gan(LightningModule):
 def test_a_gan_follows_the_rule_with_a_count_for_each_optimiser():
     gan, batches = Gan(), torch.randn(8, 5, 3)
     means, drawn = copy.deepcopy(gan), copy.deepcopy(gan)
-    callback = StochasticDeltaRule(sigma_init=0.1, every_n_steps=2, early_layer_factor=1)
+    callback = StochasticDeltaRule(
+        max_ratio=None, sigma_init=0.1, every_n_steps=2, early_layer_factor=1
+    )
     ends = []
     witness = on("on_train_batch_end", lambda _, m: ends.append(snapshot(m.named_parameters())))
     trainer = quiet_trainer(witness, callback, max_epochs=1)

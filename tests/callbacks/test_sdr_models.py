@@ -94,7 +94,7 @@ def test_the_rule_holds(make):
     oracle, module = copy.deepcopy(network), Wrapper(network)
     means = snapshot(network.named_parameters())
     settings = {"sigma_init": 0.01, "every_n_steps": 1, "early_layer_factor": 1}
-    callback = StochasticDeltaRule(**settings)
+    callback = StochasticDeltaRule(max_ratio=None, **settings)
     trainer = quiet_trainer(callback, max_epochs=1)
     trainer.fit(module, torch.utils.data.DataLoader(batches, batch_size=None))
 

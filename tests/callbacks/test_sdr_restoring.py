@@ -44,12 +44,12 @@ def test_callbacks_listed_earlier_see_the_means(module_class, accumulate):
         module.assert_unmoved(weights_in(saver.best_model_path))
 
 
-@pytest.mark.filterwarnings("ignore:.*fit.ckpt_path=", "ignore:.*on_before_zero_grad runs")
+@pytest.mark.filterwarnings("ignore:.*fit.ckpt_path=")
 @pytest.mark.parametrize("error", [RuntimeError, KeyboardInterrupt])
 @pytest.mark.parametrize("hook", ["on_before_zero_grad", "on_before_backward"])
 def test_an_exception_leaves_the_means(error, hook):
     def fail(trainer, module):
-        assert not torch.equal(module.net[0].weight, module.first["net.0.weight"])
+        assert module.drew_noise() == [True]
         raise error
 
     module, handler = Probe(standstill), signal.getsignal(signal.SIGINT)

@@ -11,8 +11,18 @@ from lightning.pytorch.tuner import Tuner
 from torch import nn
 
 from lightning_sdr import EvolutionalDropoutCallback, StochasticDeltaRule
-from tests.callbacks.sdr_support import BATCHES, Manual, Probe, fit, fp16, loader, on
+from tests.callbacks.sdr_support import (
+    BATCHES,
+    Manual,
+    Probe,
+    assert_ends_as_released,
+    fit,
+    fp16,
+    loader,
+    on,
+)
 from tests.helpers import FIXTURES, assert_same, needs, quiet_trainer, snapshot
+from tests.noise.support import assert_opened_whole
 
 
 class Stop(Exception):
@@ -37,7 +47,7 @@ class Ledger(Callback):
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(20), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(20, 150))]
+    "seed", [*range(12), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(12, 150))]
 )
 def test_any_options_and_any_interruption_resume_exactly_and_save_no_noise(seed):
     rng = random.Random(seed)
@@ -158,7 +168,7 @@ def test_sigma_that_does_not_fit_names_the_parameter():
 
 def test_a_newer_format_says_so():
     with pytest.raises(ValueError, match=r"newer.*upgrade"):
-        StochasticDeltaRule().load_state_dict({"version": 2})
+        StochasticDeltaRule().load_state_dict({"version": 3})
 
 
 def test_format_1_opens_whole_and_trains_on():
@@ -167,9 +177,9 @@ def test_format_1_opens_whole_and_trains_on():
     module, callback, seen = Probe(), StochasticDeltaRule(), {}
     look = on("on_train_start", lambda *_: seen.update(callback.state_dict()))
     fit(module, callback, look, ckpt_path=path)
-    assert_same(seen.pop("sigma"), saved.pop("sigma"))
-    assert seen == saved
+    assert_opened_whole(seen, saved)
     assert len(module.draws) == 2 * BATCHES - 4
+    assert_ends_as_released("sdr", module, callback)
 
 
 @needs("lightning", "2.5")
@@ -183,6 +193,7 @@ def test_evaluation_reads_sigma_from_a_checkpoint():
     assert_same(callback.sigma, trained.sigma)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_loads_without_this_package():
     callbacks = StochasticDeltaRule(distribution=torch.distributions.Laplace(0.0, 1.0), name="a")
     trainer = fit(Probe(hidden=nn.Dropout), callbacks, EvolutionalDropoutCallback())

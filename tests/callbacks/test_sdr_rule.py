@@ -38,7 +38,7 @@ def check(module, callback, due, **options):
     ],
 )
 def test_every_cadence(cadence, accumulate, due):
-    module, callback = Probe(), StochasticDeltaRule(sigma_init=0.1, **cadence)
+    module, callback = Probe(), StochasticDeltaRule(max_ratio=None, sigma_init=0.1, **cadence)
     fit(module, callback, accumulate_grad_batches=accumulate)
     epsilon = check(module, callback, due, accumulate=accumulate)
     assert stats.kstest(epsilon, "norm").pvalue > 0.001
@@ -53,14 +53,17 @@ def test_every_cadence(cadence, accumulate, due):
     ],
 )
 def test_sigma_reads_the_gradient_before_clipping_and_the_optimiser(optimizer):
-    module, callback = Probe(optimizer), StochasticDeltaRule(sigma_init=0.1, every_n_steps=1)
+    module, callback = (
+        Probe(optimizer),
+        StochasticDeltaRule(max_ratio=None, sigma_init=0.1, every_n_steps=1),
+    )
     fit(module, callback, gradient_clip_val=0.1, validate=True, val_check_interval=2)
     check(module, callback, every_step, clip=0.1)
 
 
 @pytest.mark.parametrize("precision", ["bf16-mixed", "bf16-true", "64-true"])
 def test_precisions(precision):
-    module, callback = Probe(), StochasticDeltaRule(sigma_init=0.1, every_n_steps=1)
+    module, callback = Probe(), StochasticDeltaRule(max_ratio=None, sigma_init=0.1, every_n_steps=1)
     fit(module, callback, precision=precision)
     mixed = partial(torch.autocast, "cpu", torch.bfloat16, enabled=precision == "bf16-mixed")
     check(module, callback, every_step, context=mixed)
@@ -69,7 +72,7 @@ def test_precisions(precision):
 @pytest.mark.parametrize("fused", [False, True])
 def test_fp16_gradients_are_unscaled(fused):
     module = Probe(partial(torch.optim.SGD, lr=0.05, fused=fused))
-    callback = StochasticDeltaRule(sigma_init=0.1, every_n_steps=1)
+    callback = StochasticDeltaRule(max_ratio=None, sigma_init=0.1, every_n_steps=1)
     fit(module, callback, plugins=fp16(256))
     half = partial(torch.autocast, "cpu", torch.float16)
     torch.testing.assert_close(
@@ -80,7 +83,7 @@ def test_fp16_gradients_are_unscaled(fused):
 @pytest.mark.parametrize("fused", [False, True])
 def test_an_fp16_overflow_changes_neither_mean_nor_sigma(fused):
     module = Probe(partial(torch.optim.SGD, lr=0.05, fused=fused))
-    callback = StochasticDeltaRule(sigma_init=0.1, every_n_steps=1)
+    callback = StochasticDeltaRule(max_ratio=None, sigma_init=0.1, every_n_steps=1)
     fit(module, callback, plugins=fp16(2.0**60))
     module.assert_unmoved()
     assert all(sigma.eq(0.1).all() for sigma in callback.sigma.values())
@@ -119,13 +122,13 @@ def test_a_stream_needs_every_n_steps():
     with pytest.raises(ValueError, match=r"no length.*every_n_steps"):
         quiet_trainer(StochasticDeltaRule(), limit_val_batches=0).fit(module, stream)
     assert not module.draws
-    callback = StochasticDeltaRule(sigma_init=0.1, every_n_steps=4)
+    callback = StochasticDeltaRule(max_ratio=None, sigma_init=0.1, every_n_steps=4)
     quiet_trainer(callback, limit_val_batches=0).fit(module, stream)
     check(module, callback, lambda steps, done: steps % 4 == 0)
 
 
 def test_a_limited_stream_has_a_length():
-    module, callback = Probe(), StochasticDeltaRule(sigma_init=0.1)
+    module, callback = Probe(), StochasticDeltaRule(max_ratio=None, sigma_init=0.1)
     trainer = quiet_trainer(callback, limit_train_batches=6, limit_val_batches=0)
     trainer.fit(module, DataLoader(Stream(), batch_size=None))
     check(module, callback, lambda steps, done: done in (3, 6))

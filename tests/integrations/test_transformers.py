@@ -38,7 +38,9 @@ def test_only_training_passes_see_a_draw(rule):
 
 @pytest.mark.parametrize(("cadence", "due"), [({}, (2, 3)), ({"every_n_steps": 1}, (1, 2, 3))])
 def test_the_papers_rule_equals_a_hand_written_loop(cadence, due):
-    callback = WeightNoiseCallback(DeltaRule(sigma_init=0.1, early_layer_factor=1), **cadence)
+    callback = WeightNoiseCallback(
+        DeltaRule(max_ratio=None, sigma_init=0.1, early_layer_factor=1), **cadence
+    )
     trainer = make_trainer(callback, gradient_accumulation_steps=2, max_grad_norm=0.05)
     trainer.train()
     means, drawn = bert(), bert()

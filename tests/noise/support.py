@@ -51,3 +51,15 @@ def by_torchao(weight, bits, group_size=None):
     config = IntxWeightOnlyConfig(getattr(torch, f"int{bits}"), granularity)
     quantize_(nn.Sequential(holder), config, filter_fn=lambda module, _: module is holder)
     return holder.weight.dequantize().detach()
+
+
+def assert_opened_whole(state, released):
+    """Everything in a state of format 1 is still there. The epoch may have gained its fraction."""
+    assert (state["version"], state["unbounded"]) == (2, True)
+    for key, value in released.items():
+        if key in ("sigma", "state"):
+            torch.testing.assert_close(state[key], value, rtol=0, atol=0)
+        elif key == "rule":
+            assert state[key]["name"] == value["name"]
+        elif key != "version":
+            assert (int(state[key]) if key == "epoch" else state[key]) == value, key

@@ -6,6 +6,7 @@ from torch import nn
 from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from benchmarks.bench_launches import five_shapes
 from lightning_sdr import AbsoluteNoise, AnalogNoise, RelativeNoise, Rounding, WeightNoise
 from tests.helpers import (
     Operations,
@@ -17,7 +18,9 @@ from tests.helpers import (
 
 OPTIONS = [{}, {"noise_ratio": 0.2}, {"distribution": "beta"}]
 RULES = [AbsoluteNoise(0.1), RelativeNoise(0.1, per="channel"), AnalogNoise(0.1)]
+RULES += [AnalogNoise(0.1, clip=2.5), RelativeNoise(0.1)]
 RULES += [Rounding(3, group_size=4, scale_gradient=True)]
+RULES += [Rounding(3, grid=grid, scale_gradient=True) for grid in ("torchao", "signed")]
 OPTIONS += [{"rule": rule} for rule in RULES]
 
 
@@ -45,31 +48,43 @@ def test_no_value_is_read_back_from_the_device(options):
         assert all(sigma.shape[0] == 8 for sigma in noise.sigma.values())
 
 
-@pytest.mark.parametrize(
-    ("options", "most"), [*zip(OPTIONS, [2, 14, 4, 4, 7, 26, 31], strict=True)]
-)
-def test_the_operations_that_each_further_layer_launches(options, most):
+@pytest.mark.parametrize("options", OPTIONS)
+def test_the_operations_in_a_step_do_not_grow_with_the_layers(options):
     counts = []
-    for layers in (2, 12):
-        noise = prepared(layers, 8, "meta", **options)
+    for layers in (10, 100):
+        model = five_shapes(layers, "meta")
+        for parameter in model.parameters():
+            parameter.grad = torch.ones_like(parameter)
+        step(noise := WeightNoise(model, **options))
         with Operations() as operations:
             step(noise)
         assert not operations.waits
         counts.append(len(operations.launched))
-    assert 0 < (counts[1] - counts[0]) / 10 <= most
+    assert 0 < counts[0] == counts[1] <= 80
+
+
+@pytest.mark.parametrize("options", OPTIONS)
+def test_logging_sigma_does_not_grow_with_the_layers(options):
+    counts = []
+    for layers in (10, 40):
+        (noise := WeightNoise(five_shapes(layers, "cpu"), **options)).summary()
+        with Operations() as operations:
+            noise.summary()
+        counts.append(len(operations.launched))
+    assert counts[0] == counts[1]
 
 
 def test_bfloat16_weights_meet_only_their_own_dtype_in_a_fused_list():
     class Mixing(TorchDispatchMode):
         def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-            if "_foreach" in function.__name__:
-                kinds.append({tensor.dtype for tensors in args for tensor in tensors})
+            if function.__name__.startswith(("_foreach_add", "_foreach_mul")):
+                kinds.append({t.dtype for tensors in args for t in tensors if torch.is_tensor(t)})
             return function(*args, **kwargs or {})
 
     noise, kinds = WeightNoise(nn.Linear(8, 8, device="meta", dtype=torch.bfloat16)), []
     with Mixing(), noise.sampled():
         pass
-    assert set(map(frozenset, kinds)) == {frozenset([torch.bfloat16]), frozenset([torch.float32])}
+    assert set(map(len, kinds)) == {1}
 
 
 @on_accelerators

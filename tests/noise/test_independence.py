@@ -41,7 +41,7 @@ class Random(NoiseRule):
 @pytest.mark.parametrize("law", ["gaussian", "uniform", distributions.Laplace(0.0, 1.0)])
 @pytest.mark.parametrize("on_the_host", [True, False])
 def test_tensors_their_pieces_and_draws_are_independent(law, on_the_host, monkeypatch):
-    monkeypatch.setattr("lightning_sdr.noise.streams.is_readable", lambda _: on_the_host)
+    monkeypatch.setattr("lightning_sdr.noise.streams.is_on_host", lambda _: on_the_host)
     monkeypatch.setattr(chunks, "_CPU_SCRATCH", SIZE // 2)
     model = twins()
     noise = WeightNoise(model, rule=AbsoluteNoise(1.0, distribution=law))
@@ -68,4 +68,4 @@ def test_each_method_of_a_rule_gets_its_own_numbers_for_each_tensor_and_step():
 
 @pytest.mark.parametrize("sigma_init", ["reference", "half_xavier"])
 def test_first_sigmas_are_independent(sigma_init):
-    assert_independent(*WeightNoise(twins(), sigma_init=sigma_init).sigma.values())
+    assert_independent(*WeightNoise(twins(), sigma_init=sigma_init, max_ratio=None).sigma.values())

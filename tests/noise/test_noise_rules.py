@@ -139,7 +139,7 @@ def test_a_pickled_weight_noise_still_follows_optimisers():
     model, noise = pickle.loads(pickle.dumps((model, WeightNoise(model, rule=AbsoluteNoise(0.1)))))
     backward(model, noise)
     torch.optim.SGD(model.parameters(), 0.1).step()
-    assert noise.state_dict()["step"] == 1
+    assert noise.state_dict()["steps"] == [1]
 
 
 @pytest.mark.parametrize("paper", [{"beta": 0.05}, {"noise_ratio": 0.1}, {"ramp_epochs": 0}])
@@ -181,12 +181,23 @@ def test_a_rules_own_sigma_keeps_its_shape_through_a_save():
         assert torch.equal(model.weight, expected)
 
 
-def test_an_edit_to_the_sigma_of_noise_ratio_lasts_until_the_next_update():
-    model = nn.Linear(3, 5)
-    noise, exact = WeightNoise(model, noise_ratio=0.3), model.weight.clone()
-    noise.sigma["weight"][:2].mul_(0)
-    with noise.sampled():
-        assert (model.weight != exact).all(1).tolist() == [False] * 2 + [True] * 3
-        model(torch.ones(3)).sum().backward()
-    noise.update()
-    assert noise.sigma["weight"].all()
+@pytest.mark.parametrize(
+    "weight",
+    [
+        torch.tensor([1.0, 2, 1]).outer(torch.tensor([1.0, 2, 1])).view(1, 9) / 16,
+        torch.tensor([[0.5, 0.6]]),
+        torch.eye(16),
+    ],
+    ids=["blur", "two alike", "identity"],
+)
+def test_analog_noise_leaves_the_means_alone_by_default(weight):
+    model = nn.ParameterList([weight.clone()])
+    noise, optimizer = (
+        WeightNoise(model, rule=AnalogNoise(0.03)),
+        torch.optim.SGD(model.parameters(), 0.0),
+    )
+    for _ in range(5):
+        with noise.sampled():
+            model[0].sum().backward()
+        optimizer.step()
+    assert torch.equal(model[0], weight)

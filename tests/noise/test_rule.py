@@ -37,7 +37,7 @@ def test_half_xavier_is_half_the_magnitude_of_torchs_xavier_draw():
 
 
 def test_reference_spans_its_range_with_a_normal_shape():
-    sigma = WeightNoise(nn.Linear(2000, 1)).sigma
+    sigma = WeightNoise(nn.Linear(2000, 1), max_ratio=None).sigma
     assert sigma["weight"].min() == 0
     assert sigma["weight"].max().item() == pytest.approx(math.sqrt(2 / 2000) / 2)
     assert stats.normaltest(sigma["weight"].flatten().double()).pvalue > 0.001
@@ -80,6 +80,7 @@ def test_binomial_is_a_fair_sign():
         {"early_layer_factor": 2},
         {"sigma_init": "xavier"},
         {"sigma_init": -1.0},
+        {"max_ratio": 0},
         {"noise_ratio": 0},
         {"ramp_epochs": 3},
         {"include": 3},

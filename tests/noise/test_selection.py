@@ -115,7 +115,7 @@ def test_the_padding_row_stays_still_even_when_tied_to_a_head(options):
 
 def test_sparse_gradients_are_summed_before_their_magnitude_is_taken():
     model = nn.Embedding(3, 1, sparse=True)
-    noise = WeightNoise(model, beta=1, zeta=1, sigma_init=0.0)
+    noise = WeightNoise(model, beta=1, zeta=1, sigma_init=0.0, max_ratio=None)
     (model(torch.tensor([1, 1, 2])).flatten() @ torch.tensor([5.0, -3, -4])).backward()
     noise.update()
     assert noise.sigma["weight"].flatten().tolist() == [0, 2, 4]

@@ -79,6 +79,6 @@ def test_noise_does_not_depend_on_the_memory_format():
 
 @pytest.mark.parametrize(("name", "law"), LAWS[:5])
 def test_the_accelerators_way_of_drawing_has_the_same_law(name, law, monkeypatch):
-    monkeypatch.setattr("lightning_sdr.noise.streams.is_readable", lambda _: False)
+    monkeypatch.setattr("lightning_sdr.noise.streams.is_on_host", lambda _: False)
     drawn = epsilons(name, 50_000).double()
     assert stats.kstest(drawn * law.std() + law.mean(), law.cdf).pvalue > 0.001

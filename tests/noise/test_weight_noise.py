@@ -7,9 +7,9 @@ import torch
 from torch import nn
 from torch.nn.utils import prune
 
-from lightning_sdr import WeightNoise
+from lightning_sdr import Rounding, WeightNoise
 from tests.helpers import FIXTURES, assert_same, snapshot
-from tests.noise.support import backward, draw, network
+from tests.noise.support import assert_opened_whole, backward, draw, network
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -24,7 +24,9 @@ def test_any_shape_layout_and_dtype_follows_the_rule_and_is_restored(seed):
         elif values.dim() == 2:
             values = rng.choice([values, values.T, values[:, ::2]])
         model.append(nn.Parameter(values))
-    noise = WeightNoise(model, beta=0.3, zeta=0.8, sigma_init=0.5, early_layer_factor=0.5)
+    noise = WeightNoise(
+        model, beta=0.3, zeta=0.8, sigma_init=0.5, early_layer_factor=0.5, max_ratio=None
+    )
     means = snapshot(model.named_parameters())
 
     drawn = draw(model, noise)
@@ -100,25 +102,6 @@ def test_autocast_sees_each_draw_and_then_the_means():
     assert not torch.equal(noisy, before)
 
 
-@pytest.mark.parametrize("rebind", [False, True])
-def test_an_erased_write_warns_once_and_leaves_no_noise(rebind):
-    model = network()
-    means = snapshot(model.named_parameters())
-    noise = WeightNoise(model)
-
-    def clamp_inside_a_draw():
-        with noise.sampled(), torch.no_grad():
-            if rebind:
-                model[2].weight.data = model[2].weight.clamp(-0.1, 0.1)
-            else:
-                model[2].weight.clamp_(-0.1, 0.1)
-
-    with pytest.warns(UserWarning, match=r"'2\.weight'.*exclude"):
-        clamp_inside_a_draw()
-    clamp_inside_a_draw()
-    assert_same(model.named_parameters(), means)
-
-
 @pytest.mark.filterwarnings("ignore:.*weight_norm.*:FutureWarning")
 @pytest.mark.parametrize(
     "derive",
@@ -150,7 +133,7 @@ def test_one_non_finite_gradient_skips_the_whole_update(bad):
 
 def test_grad_scale_is_divided_out_and_a_missing_gradient_is_zero():
     model = network()
-    noise = WeightNoise(model, sigma_init=0.1, early_layer_factor=1)
+    noise = WeightNoise(model, sigma_init=0.1, early_layer_factor=1, max_ratio=None)
     noise.update()
     assert noise.sigma["0.bias"].eq(0.1).all()
     model[2].bias.grad = torch.full((3,), -2048.0)
@@ -212,8 +195,7 @@ def test_format_1_opens():
     noise = WeightNoise(model)
     noise.load_state_dict(state)
     again = noise.state_dict()
-    assert_same(again.pop("sigma"), state.pop("sigma"))
-    assert again == state
+    assert_opened_whole(again, state)
 
 
 def test_summary_is_over_all_weights():
@@ -237,7 +219,7 @@ def test_fabric():
     fabric = Fabric(accelerator="cpu", precision="bf16-mixed")
     plain = network()
     model, optimizer = fabric.setup(plain, torch.optim.SGD(plain.parameters(), 0.1))
-    noise = WeightNoise(model, include="0.*", sigma_init=0.1, early_layer_factor=1)
+    noise = WeightNoise(model, include="0.*", sigma_init=0.1, early_layer_factor=1, max_ratio=None)
     means = snapshot(plain.named_parameters())
     with noise.sampled():
         fabric.backward(model(torch.randn(4, 5)).square().sum())
@@ -248,3 +230,10 @@ def test_fabric():
         noise.sigma, {n: 0.7 * (0.1 + 0.05 * p.grad.abs()) for n, p in plain[:1].named_parameters()}
     )
     torch.testing.assert_close(plain[0].bias, means["0.bias"] - 0.1 * plain[0].bias.grad)
+
+
+def test_a_rules_format_1_keeps_its_turn():
+    model = nn.Linear(3, 2)
+    resumed = WeightNoise(model, rule=Rounding((2, 3, 4)))
+    resumed.load_state_dict(torch.load(FIXTURES / "weight_noise_rule_v1.pt", weights_only=True))
+    assert_same(draw(model, resumed), draw(model, WeightNoise(model, rule=Rounding(3))))

@@ -7,7 +7,9 @@ from typing_extensions import override
 
 from lightning_sdr._checks import check_number
 from lightning_sdr.noise.context import WeightContext
+from lightning_sdr.noise.distributions import checked_law
 from lightning_sdr.noise.rules.additive import AdditiveNoise
+from lightning_sdr.noise.weights import Weights
 
 
 class AbsoluteNoise(AdditiveNoise):
@@ -22,12 +24,16 @@ class AbsoluteNoise(AdditiveNoise):
     remedy = "sigma"
 
     def __init__(self, sigma: float, *, distribution: str | Distribution = "gaussian") -> None:
-        super().__init__(distribution)
+        self.distribution = checked_law(distribution)
         self._sigma = check_number("sigma", sigma, 0)
 
     @override
     def sigma(self, weight: Tensor, context: WeightContext) -> Tensor:
         return torch.full((), self._sigma, dtype=torch.float32, device=weight.device)
+
+    @override
+    def sigma_all(self, weights: Weights) -> list[Tensor]:
+        return [self.sigma(*next(iter(weights)))] * len(weights.tensors)
 
     @override
     def __repr__(self) -> str:

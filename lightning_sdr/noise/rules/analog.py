@@ -1,6 +1,5 @@
 """Hardware-aware training for analog in-memory computing."""
 
-from functools import partial
 from typing import Literal
 
 import torch
@@ -9,35 +8,45 @@ from torch.distributions import Distribution
 from typing_extensions import override
 
 from lightning_sdr._checks import check_choice, check_number
+from lightning_sdr.noise.chunks import Groups, GroupShape
 from lightning_sdr.noise.context import WeightContext
-from lightning_sdr.noise.rules.additive import AdditiveNoise, unless_masked
+from lightning_sdr.noise.distributions import checked_law
+from lightning_sdr.noise.rules.additive import AdditiveNoise
+from lightning_sdr.noise.weights import Weights
 
 _EQUAL = 1e-4
 
 
-def _largest(values: Tensor, axes: list[int]) -> Tensor:
-    # Two passes, but no copy of the tensor's size.
-    return torch.maximum(values.amax(axes), values.amin(axes).neg_())
+def _whole(weight: Tensor, context: WeightContext) -> GroupShape:
+    return 1, weight.numel(), 1, 1
 
 
-def _spread(values: Tensor, axes: list[int] | None, count: int) -> Tensor:
-    """The standard deviation, from two sums: on a CPU `torch.std` takes thirty times as long."""
-    wide = torch.promote_types(values.dtype, torch.float32)
-    squares: Tensor = torch.linalg.vector_norm(values, dim=axes, dtype=wide).square_()
-    about_mean = squares - values.sum(axes, dtype=wide).square_() / count
+def _sums(run: Tensor) -> Tensor:
+    return run.sum([1, 3])
+
+
+def _deviations(groups: Groups, flat: Tensor) -> Tensor:
+    """Each group's standard deviation, from two sums: a CPU's `std` takes thirty times as long."""
+    counts = torch.cat([flat.new_full((a * b,), size * rest) for a, size, b, rest in groups.shapes])
+    squared_sums, squares = (
+        groups.reduce(_sums, flat).square_(),
+        groups.reduce(_sums, flat.square_()),
+    )
+    about_mean = torch.addcdiv(squares, squared_sums, counts, value=-1)
     # Equal weights have no spread to clip to, and would all become 0.
-    return torch.where(about_mean > _EQUAL * squares, about_mean / (count - 1), torch.inf).sqrt_()
+    return torch.where(about_mean > _EQUAL * squares, about_mean / (counts - 1), torch.inf).sqrt_()
 
 
 class AnalogNoise(AdditiveNoise):
-    """σ follows each output channel's largest weight, which clipping keeps small.
+    """σ follows each output channel's largest weight.
 
     A chip maps that weight to its largest conductance, so its noise scales with it.
 
     Args:
         ratio: σ over the channel's largest magnitude.
         clip: After each optimiser step, weights are clipped to this many standard deviations
-            on either side of 0. None turns that off.
+            on either side of 0, for good. 2.5 suits a noisy chip, but wears away channels of few
+            weights, of sparse ones or of one sign.
         clip_per: Take that standard deviation over each output "channel" or each "tensor".
         distribution: The law of ε, as for `DeltaRule`.
     """
@@ -49,11 +58,11 @@ class AnalogNoise(AdditiveNoise):
         self,
         ratio: float,
         *,
-        clip: float | None = 2.5,
+        clip: float | None = None,
         clip_per: Literal["channel", "tensor"] = "channel",
         distribution: str | Distribution = "gaussian",
     ) -> None:
-        super().__init__(distribution)
+        self.distribution = checked_law(distribution)
         self.ratio = check_number("ratio", ratio, 0)
         # At 1 or less, each clipping shrinks the deviation that sets the next, down to nothing.
         self.clip = None if clip is None else check_number("clip", clip, 1, open_low=True)
@@ -62,16 +71,34 @@ class AnalogNoise(AdditiveNoise):
 
     @override
     def sigma(self, weight: Tensor, context: WeightContext) -> Tensor:
-        return unless_masked(context.per_channel(weight, _largest).float()).mul_(self.ratio)
+        return context.per_channel(weight.abs(), torch.amax).float() * self.ratio
+
+    @override
+    def sigma_all(self, weights: Weights) -> list[Tensor]:
+        def measure(groups: Groups, flat: Tensor) -> Tensor:
+            return groups.reduce(lambda run: run.amax([1, 3]), flat.abs_()).float().mul_(self.ratio)
+
+        return weights.per_channel(measure)
 
     @override
     def after_step(self, weight: Tensor, context: WeightContext) -> Tensor | None:
+        AnalogNoise.after_step_all(self, Weights([weight], [context]))
+        return None
+
+    @override
+    def after_step_all(self, weights: Weights) -> None:
+        if (clip := self.clip) is None:
+            return
+
+        def measure(groups: Groups, flat: Tensor) -> Tensor:
+            return _deviations(groups, flat).mul_(clip).to(weights.dtype)
+
         by_channel = self.clip_per == "channel"
-        count = context.channel_size(weight) if by_channel else weight.numel()
-        if self.clip is None or count < 2:
-            return None
-        measure = partial(_spread, count=count)
-        spread = context.per_channel(weight, measure) if by_channel else measure(weight, None)
-        bound = spread.mul_(self.clip).to(weight.dtype)
-        # Two vectorised passes beat `clamp_` with tensors for bounds.
-        return torch.maximum(torch.minimum(weight, bound, out=weight), -bound, out=weight)
+        bounds = weights.per_channel(measure) if by_channel else weights.per_group(_whole, measure)
+        torch._foreach_clamp_max_(weights.tensors, bounds)
+        torch._foreach_clamp_min_(weights.tensors, torch._foreach_neg(bounds))
+
+    @override
+    def uses(self, hook: str) -> bool:
+        unused = hook == "after_step" and self.clip is None and self.batched
+        return super().uses(hook) and not unused

@@ -2,26 +2,20 @@
 
 import inspect
 from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
 from typing import Literal
 
 from torch import Tensor
 from typing_extensions import override
 
 from lightning_sdr._errors import RefusalError
-from lightning_sdr._seeding import derive_seed, seeded_global_generator
-from lightning_sdr.noise.context import Clock, RunLength, WeightContext
+from lightning_sdr._seeding import derive_seed, generator_states, seeded_global_generator
+from lightning_sdr.noise.context import Clock, Position, WeightContext
 from lightning_sdr.noise.weights import Weights
 
-
-@dataclass(frozen=True)
-class Gradients:
-    """One step's gradients: dense or None, still times `scale`. `finite` covers all of them."""
-
-    tensors: list[Tensor | None]
-    scale: float | Tensor
-    finite: Tensor
+Gradients = Sequence[Tensor | None]
+_HOOKS = ("perturb", "deploy", "update", "correct_gradient", "after_step", "sigma")
 
 
 class NoiseRule(ABC):
@@ -34,28 +28,39 @@ class NoiseRule(ABC):
                 return weight * (1 + 0.1 * torch.randn_like(weight))
 
     Every method runs without gradients. Keep whatever changes in `context.state`, not on the rule.
+    The engine calls each method's `_all` form, which a shipped rule does on many tensors at once.
 
     Attributes:
         min_dims: Tensors of fewer dimensions are left alone.
-        reach: What one weight's treatment depends on: its "element", its output "channel" or the
-            whole "tensor". Under FSDP2 the first two spare an all-gather, and their state must
-            have the weight's shape.
+        reach: What one weight's treatment depends on: its "element", its output "channel", its
+            tensor's "rms" or the whole "tensor". Under FSDP2 the first two spare an all-gather,
+            and their state must have the weight's shape.
         updates_per_epoch: The default cadence of `update`; None is every optimiser step.
         drains: Whether the noise is meant to die away as the run goes on.
         distorts_statistics: Whether BatchNorm's statistics need some noise-free batches at the end.
         spares_padding: Whether an embedding's padding row is put back after `perturb`.
-        stores_sigma: Whether `context.state["sigma"]` is σ, to be saved in the weight's shape.
+        stores_sigma: Whether `context.state["sigma"]` is σ, in the weight's shape.
+        batched: Whether all of it is shipped code, which makes the same draw when asked again.
         remedy: What to lower when the noise swamps the weights.
     """
 
     min_dims: int = 0
-    reach: Literal["element", "channel", "tensor"] = "tensor"
+    reach: Literal["element", "channel", "rms", "tensor"] = "tensor"
     updates_per_epoch: int | None = None
     drains: bool = False
     distorts_statistics: bool = True
     spares_padding: bool = True
     stores_sigma: bool = False
+    batched: bool = False
     remedy: str = "the rule's strength"
+
+    def __init_subclass__(cls) -> None:
+        """A subclass that changes a method for one tensor must not inherit its batched form."""
+        for hook in _HOOKS:
+            home = next(base for base in cls.__mro__ if f"{hook}_all" in vars(base))
+            if getattr(cls, hook) is not getattr(home, hook):
+                setattr(cls, f"{hook}_all", getattr(NoiseRule, f"{hook}_all"))
+                cls.batched = False
 
     @abstractmethod
     def perturb(self, weight: Tensor, context: WeightContext) -> Tensor | None:
@@ -92,7 +97,7 @@ class NoiseRule(ABC):
         """Raise a ValueError if the rule cannot work on these parameters."""
         return
 
-    def begin(self, run: RunLength) -> None:
+    def begin(self, position: Position) -> None:
         """Raise or warn if the rule's schedule does not fit the run."""
         return
 
@@ -110,35 +115,55 @@ class NoiseRule(ABC):
 
     def uses(self, hook: str) -> bool:
         """Whether the engine has to call that optional method."""
-        names = (hook, f"{hook}_all")
-        return any(getattr(type(self), n, None) is not getattr(NoiseRule, n, None) for n in names)
+        return getattr(type(self), hook) is not getattr(NoiseRule, hook)
 
     def rule_for(self, dims: int) -> "NoiseRule":
         """Return the rule that governs tensors of that many dimensions."""
         return self
 
     def perturb_all(self, weights: Weights) -> None:
-        """The form that the engine calls, for a rule that can do many tensors at once."""
-        for weight, context in weights:
-            with seeded_global_generator(
-                derive_seed(context.clock.draw, context.name), weight.device
-            ):
-                write(weight, self.perturb(weight, context), context)
+        for weight, context in _present(weights):
+            seed = derive_seed(context.clock.draw, context.name)
+            with seeded_global_generator(seed, weight.device):
+                before = generator_states(weight.device)
+                _write(weight, self.perturb(weight, context), context)
+                context.is_random = generator_states(weight.device) != before
 
-    def update_all(self, weights: Weights, gradients: Gradients) -> None:
-        """The form that the engine calls. This one waits for the device."""
-        if not gradients.finite:
-            return
-        for (weight, context), gradient in zip(weights, gradients.tensors, strict=True):
-            if gradient is not None:
+    def deploy_all(self, weights: Weights) -> None:
+        for weight, context in _present(weights):
+            # From the name alone, so that what is evaluated is what ships.
+            with seeded_global_generator(derive_seed("deploy", context.name), weight.device):
+                _write(weight, self.deploy(weight, context), context)
+
+    def update_all(self, weights: Weights, gradients: Gradients, scale: float | Tensor) -> None:
+        for (weight, context), gradient in zip(weights, gradients, strict=True):
+            if gradient is not None and weight.numel():
                 with seeded_for_all_processes("update", weight, context):
-                    self.update(weight, gradient / gradients.scale, context)
+                    self.update(weight.detach(), gradient / scale, context)
+
+    def correct_gradient_all(self, weights: Weights, gradients: Gradients) -> None:
+        for (weight, context), gradient in zip(weights, gradients, strict=True):
+            if gradient is not None and weight.numel():
+                self.correct_gradient(weight.detach(), gradient, context)
+
+    def after_step_all(self, weights: Weights) -> None:
+        for weight, context in _present(weights):
+            with seeded_for_all_processes("after step", weight, context):
+                _write(weight, self.after_step(weight, context), context)
+
+    def sigma_all(self, weights: Weights) -> Sequence[Tensor | None]:
+        return [self.sigma(w, context) if w.numel() else w.float() for w, context in weights]
 
     @override
     def __repr__(self) -> str:
         names = inspect.signature(type(self)).parameters
         shown = (f"{name}={getattr(self, name)!r}" for name in names if hasattr(self, name))
         return f"{type(self).__name__}({', '.join(shown)})"
+
+
+def _present(weights: Weights) -> Iterator[tuple[Tensor, WeightContext]]:
+    """FSDP2 may leave a process an empty shard."""
+    return ((weight.detach(), context) for weight, context in weights if weight.numel())
 
 
 def seeded_for_all_processes(
@@ -149,7 +174,7 @@ def seeded_for_all_processes(
     return seeded_global_generator(seed, weight.device)
 
 
-def write(weight: Tensor, result: object, context: WeightContext) -> None:
+def _write(weight: Tensor, result: object, context: WeightContext) -> None:
     """Take over what a rule's method returned."""
     if result is None or result is weight:
         return

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
 
 import torch
 from torch import Tensor
@@ -9,9 +10,11 @@ from torch.distributions import Distribution
 from typing_extensions import override
 
 from lightning_sdr._checks import check_choice, check_number
+from lightning_sdr._docs import inherit_arguments
 from lightning_sdr._errors import RefusalError
 from lightning_sdr._seeding import derive_seed
 from lightning_sdr.noise.context import Clock, WeightContext
+from lightning_sdr.noise.distributions import checked_law
 from lightning_sdr.noise.rules.additive import AdditiveNoise
 from lightning_sdr.noise.rules.base import Gradients
 from lightning_sdr.noise.weights import Weights
@@ -22,10 +25,12 @@ _ANNEALINGS: dict[str, Callable[[float, float, int], float]] = {
     "power": lambda zeta, rate, epoch: zeta ** max(1, epoch),
     "constant": lambda zeta, rate, epoch: zeta,
 }
+_MAX_RATIO = 0.2
 
 
-class DeltaRule(AdditiveNoise):
-    """The paper's rule: each weight has its own σ, and an update makes it ζ·(σ + β·|g|).
+@dataclass(eq=False, repr=False)
+class PaperArguments:
+    """The paper's arguments, declared once for the rule, the callback and `WeightNoise`.
 
     Args:
         beta: How much of the gradient's magnitude an update adds to σ.
@@ -34,64 +39,70 @@ class DeltaRule(AdditiveNoise):
         anneal_rate: The rate of the hyperbolic and exponential falls.
         early_layer_factor: Multiplies ζ in the first half of the selected tensors.
         sigma_init: "reference", "half_xavier" or a constant.
-        max_ratio: σ does not grow past this multiple of its tensor's rms. None is the paper.
+        max_ratio: σ does not grow past this multiple of its tensor's rms, and the "reference"
+            start lies below it. None is the paper as printed.
         distribution: The law of ε: "gaussian", "uniform", "gamma", "beta", "lognormal",
             "binomial" or a `Distribution`. It is standardised to mean 0 and variance 1.
     """
+
+    beta: float = 0.05
+    zeta: float = 0.7
+    _: KW_ONLY
+    anneal: str = "hyperbolic"
+    anneal_rate: float = 0.1
+    early_layer_factor: float = 0.9
+    sigma_init: float | str = "reference"
+    max_ratio: float | None = _MAX_RATIO
+    distribution: str | Distribution = "gaussian"
+
+
+@inherit_arguments
+@dataclass(eq=False, repr=False)
+class DeltaRule(PaperArguments, AdditiveNoise):
+    """The paper's rule: each weight has its own σ, and an update makes it ζ·(σ + β·|g|)."""
 
     reach = "element"
     updates_per_epoch = 2
     drains = stores_sigma = True
     distorts_statistics = False
-    remedy = "beta or sigma_init, or set noise_ratio"
+    remedy = "sigma_init or max_ratio, or set noise_ratio"
 
-    def __init__(
-        self,
-        beta: float = 0.05,
-        zeta: float = 0.7,
-        *,
-        anneal: str = "hyperbolic",
-        anneal_rate: float = 0.1,
-        early_layer_factor: float = 0.9,
-        sigma_init: float | str = "reference",
-        max_ratio: float | None = 0.2,
-        distribution: str | Distribution = "gaussian",
-    ) -> None:
-        super().__init__(distribution)
-        self.beta = check_number("beta", beta, 0)
-        self.zeta = check_number("zeta", zeta, 0, 1, open_low=True)
-        check_choice("anneal", anneal, _ANNEALINGS)
-        self.anneal = anneal
-        self.anneal_rate = check_number("anneal_rate", anneal_rate, 0)
+    def __post_init__(self) -> None:
+        self.distribution = checked_law(self.distribution)
+        self.beta = check_number("beta", self.beta, 0)
+        self.zeta = check_number("zeta", self.zeta, 0, 1, open_low=True)
+        check_choice("anneal", self.anneal, _ANNEALINGS)
+        self.anneal_rate = check_number("anneal_rate", self.anneal_rate, 0)
         self.early_layer_factor = check_number(
-            "early_layer_factor", early_layer_factor, 0, 1, open_low=True
+            "early_layer_factor", self.early_layer_factor, 0, 1, open_low=True
         )
-        if not isinstance(sigma_init, str):
-            sigma_init = check_number("sigma_init", sigma_init, 0)
-        elif sigma_init not in ("reference", "half_xavier"):
+        if not isinstance(first := self.sigma_init, str):
+            self.sigma_init = check_number("sigma_init", first, 0)
+        elif first not in ("reference", "half_xavier"):
             raise RefusalError(
-                f"sigma_init must be 'reference', 'half_xavier' or a number, got {sigma_init!r}."
+                f"sigma_init must be 'reference', 'half_xavier' or a number, got {first!r}."
             )
-        self.sigma_init = sigma_init
-        if max_ratio is not None:
-            max_ratio = check_number("max_ratio", max_ratio, 0, open_low=True)
-        self.max_ratio = max_ratio
+        if self.max_ratio is not None:
+            self.max_ratio = check_number("max_ratio", self.max_ratio, 0, open_low=True)
 
-    def zeta_at(self, clock: Clock) -> float:
-        return _ANNEALINGS[self.anneal](self.zeta, self.anneal_rate, int(clock.epochs))
+    def zeta_at(self, clock: Clock, early: bool = False) -> float:
+        zeta = _ANNEALINGS[self.anneal](self.zeta, self.anneal_rate, int(clock.epochs))
+        return self.early_layer_factor * zeta if early else zeta
+
+    def ceiling_at(self, clock: Clock) -> float | None:
+        """A run that began without a ceiling goes on so, unless the user has chosen one."""
+        return None if clock.unbounded and self.max_ratio == _MAX_RATIO else self.max_ratio
 
     @override
     def initial_state(self, weight: Tensor, context: WeightContext) -> dict[str, Tensor]:
         sigma = torch.empty(weight.shape, dtype=torch.float32, device=weight.device)
         self._fill_first(sigma, derive_seed(context.clock.seed, "sigma", context.name))
-        if self.sigma_init == "reference" and self.max_ratio is not None:
-            sigma.mul_((self._ceiling(weight) / sigma.max()).clamp_(max=1))
+        if self.sigma_init == "reference" and (ratio := self.ceiling_at(context.clock)):
+            (ceiling,) = Weights([weight], [context]).rms(ratio)
+            sigma.mul_((ceiling / sigma.max()).clamp_(max=1)).clamp_(max=ceiling)
         if context.padding_row is not None:
             sigma[context.padding_row] = 0
         return {"sigma": sigma}
-
-    def _ceiling(self, weight: Tensor) -> Tensor:
-        return weight.float().square().mean().sqrt() * (self.max_ratio or 0)
 
     def _fill_first(self, sigma: Tensor, seed: int) -> Tensor:
         if not isinstance(self.sigma_init, str):
@@ -113,34 +124,39 @@ class DeltaRule(AdditiveNoise):
         return context.state["sigma"]
 
     @override
-    def update_all(self, weights: Weights, gradients: Gradients) -> None:
-        (scratch, chunks), contexts = weights.packed, weights.contexts
+    def sigma_all(self, weights: Weights) -> list[Tensor]:
+        return [context.state["sigma"] for context in weights.contexts]
 
-        def unless_overflowed(value: float, otherwise: float) -> Tensor:
-            # A tensor carries the decision to skip, since a branch would wait for the device.
-            return torch.where(gradients.finite, value, otherwise).to(scratch.device, torch.float32)
+    @override
+    def update(self, weight: Tensor, gradient: Tensor, context: WeightContext) -> None:
+        sigma, zeta = context.state["sigma"], self.zeta_at(context.clock, context.early)
+        grown = zeta * (sigma + self.beta * gradient.abs().float())
+        if ratio := self.ceiling_at(context.clock):
+            # A σ that began above the ceiling drains as it would with no gradient.
+            grown.clamp_(max=(zeta * sigma).clamp_(min=Weights([weight], [context]).rms(ratio)[0]))
+        if context.padding_row is not None:
+            grown[context.padding_row] = 0
+        sigma.copy_(grown)
 
-        beta = unless_overflowed(self.beta, 0.0) / gradients.scale
-        sigmas = [context.state["sigma"] for context in contexts]
-        given = [
-            scratch.new_zeros(()).expand_as(sigma) if gradient is None else gradient
-            for gradient, sigma in zip(gradients.tensors, sigmas, strict=True)
-        ]
-        before = [] if self.max_ratio is None else [sigma.clone() for sigma in sigmas]
-        for chunk in chunks:
-            torch._foreach_copy_(chunk.views, chunk.of(given))
-            scratch[: chunk.size].abs_().nan_to_num_(0.0, 0.0).mul_(beta)
-            torch._foreach_add_(chunk.of(sigmas), chunk.views)
-        zeta = self.zeta_at(contexts[0].clock)
-        for early, factor in ((True, self.early_layer_factor), (False, 1.0)):
-            if alike := [context.state["sigma"] for context in contexts if context.early is early]:
-                torch._foreach_mul_(alike, unless_overflowed(factor * zeta, 1.0))
-        for old, (weight, context) in zip(before, weights, strict=False):
-            old.mul_(unless_overflowed(zeta * (self.early_layer_factor if context.early else 1), 1))
-            context.state["sigma"].clamp_(max=old.clamp_(min=self._ceiling(weight)))
-        for context in contexts:
+    @override
+    def update_all(self, weights: Weights, gradients: Gradients, scale: float | Tensor) -> None:
+        sigmas, ratio = DeltaRule.sigma_all(self, weights), self.ceiling_at(weights.clock)
+        zetas = [self.zeta_at(weights.clock, early) for early in (False, True)]
+        ceilings, nothing = weights.rms(ratio) if ratio else [], sigmas[0].new_zeros(())
+        given = [nothing if gradient is None else gradient for gradient in gradients]
+        for chunk in weights.chunks:
+            own = chunk.of(sigmas)
+            kept = [zetas[weights.contexts[piece.tensor].early] for piece in chunk.pieces]
+            limits = torch._foreach_mul(own, kept) if ratio else ()
+            chunk.gather(given, torch.float32).abs_().mul_(self.beta / scale)
+            torch._foreach_add_(own, chunk.scratch(torch.float32)[1])
+            torch._foreach_mul_(own, kept)
+            if ratio:
+                torch._foreach_clamp_min_(limits, chunk.of(ceilings))
+                torch._foreach_clamp_max_(own, limits)
+        for sigma, context in zip(sigmas, weights.contexts, strict=True):
             if context.padding_row is not None:
-                context.state["sigma"][context.padding_row].zero_()
+                sigma[context.padding_row].zero_()
 
     @override
     def figures(self, clock: Clock) -> dict[str, float]:

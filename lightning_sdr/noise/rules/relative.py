@@ -1,6 +1,7 @@
 """Noise in proportion to the weights' size."""
 
 import math
+from functools import partial
 from typing import Literal
 
 import torch
@@ -10,8 +11,10 @@ from typing_extensions import override
 
 from lightning_sdr._checks import check_choice, check_number
 from lightning_sdr._errors import RefusalError
-from lightning_sdr.noise.context import Clock, RunLength, WeightContext
-from lightning_sdr.noise.rules.additive import AdditiveNoise, unless_masked
+from lightning_sdr.noise.context import Clock, Position, WeightContext
+from lightning_sdr.noise.distributions import checked_law
+from lightning_sdr.noise.rules.additive import AdditiveNoise
+from lightning_sdr.noise.weights import Weights, wide
 
 _RAMP_START = 0.1
 
@@ -21,10 +24,9 @@ def risen(share: float) -> float:
     return 1.0 if share >= 1 else 1 - (1 - _RAMP_START) * (1 + math.cos(math.pi * share)) / 2
 
 
-def _norm(values: Tensor, axes: list[int] | None) -> Tensor:
-    wide = torch.promote_types(values.dtype, torch.float32)
-    norm: Tensor = torch.linalg.vector_norm(values, dim=axes, dtype=wide)
-    return norm.float()
+def _rms(values: Tensor, axes: list[int] | None) -> Tensor:
+    norm: Tensor = torch.linalg.vector_norm(values, dim=axes, dtype=wide(values.dtype))
+    return norm.float().div_(math.sqrt(values.numel() / norm.numel()))
 
 
 class RelativeNoise(AdditiveNoise):
@@ -48,10 +50,10 @@ class RelativeNoise(AdditiveNoise):
         ramp: float = 0.0,
         distribution: str | Distribution = "gaussian",
     ) -> None:
-        super().__init__(distribution)
+        self.distribution = checked_law(distribution)
         self.ratio = check_number("ratio", ratio, 0)
         check_choice("per", per, ("tensor", "channel"))
-        self.per = self.reach = per
+        self.per, self.reach = per, "channel" if per == "channel" else "rms"
         self.ramp = check_number("ramp (a share of the run)", ramp, 0, 1)
 
     def ratio_at(self, clock: Clock) -> float:
@@ -60,8 +62,8 @@ class RelativeNoise(AdditiveNoise):
         return self.ratio * risen(clock.progress / self.ramp)
 
     @override
-    def begin(self, run: RunLength) -> None:
-        if self.ramp and run.batches is None:
+    def begin(self, position: Position) -> None:
+        if self.ramp and math.isinf(position.left):
             raise RefusalError(
                 f"ramp={self.ramp} is a share of the run, whose length is unknown; give the "
                 "Trainer max_steps, give WeightNoise total_steps, or set ramp=0."
@@ -69,11 +71,17 @@ class RelativeNoise(AdditiveNoise):
 
     @override
     def sigma(self, weight: Tensor, context: WeightContext) -> Tensor:
-        if self.per == "channel":
-            norm, count = context.per_channel(weight, _norm), context.channel_size(weight)
-        else:
-            norm, count = _norm(weight, None), weight.numel()
-        return unless_masked(norm).mul_(self.ratio_at(context.clock) / math.sqrt(count))
+        rms = context.per_channel(weight, _rms) if self.per == "channel" else _rms(weight, None)
+        return rms * self.ratio_at(context.clock)
+
+    @override
+    def sigma_all(self, weights: Weights) -> list[Tensor]:
+        ratio = self.ratio_at(weights.clock)
+        if self.per == "tensor":
+            return weights.rms(ratio)
+        return weights.per_channel(
+            lambda groups, flat: groups.reduce(partial(_rms, axes=[1, 3]), flat).mul_(ratio)
+        )
 
     @override
     def figures(self, clock: Clock) -> dict[str, float]:

@@ -4,19 +4,26 @@ from collections.abc import Callable, Sequence
 from numbers import Integral
 from typing import Literal
 
+import torch
 from torch import Tensor
 from typing_extensions import override
 
 from lightning_sdr._checks import check_choice, check_integer
 from lightning_sdr._errors import RefusalError
 from lightning_sdr._names import some_names
+from lightning_sdr.noise.chunks import GroupShape
 from lightning_sdr.noise.context import Clock, WeightContext
 from lightning_sdr.noise.grids import GRIDS, Levels
-from lightning_sdr.noise.rules.base import NoiseRule, write
+from lightning_sdr.noise.memory import is_real
+from lightning_sdr.noise.rules.base import Gradients, NoiseRule
 from lightning_sdr.noise.weights import Weights
 
 _MOST_TURNS = 64
 _LARGEST_GROUP = 2**20
+
+
+def _sums(run: Tensor) -> Tensor:
+    return run.sum(1)
 
 
 class Rounding(NoiseRule):
@@ -34,6 +41,7 @@ class Rounding(NoiseRule):
 
     distorts_statistics = False
     spares_padding = False
+    batched = True
 
     def __init__(
         self,
@@ -81,6 +89,7 @@ class Rounding(NoiseRule):
         self.quantizer = quantizer
         self.min_dims = check_integer("min_dims", min_dims, 1, 8)
         self.reach = "channel" if quantizer is None else "tensor"
+        self.batched &= quantizer is None
 
     def bits_at(self, clock: Clock) -> int:
         return self.widths[(clock.step - clock.repeats) % len(self.widths)]
@@ -100,7 +109,7 @@ class Rounding(NoiseRule):
 
     def recognise(self, pairs: Sequence[tuple[Tensor, WeightContext]]) -> list[Levels | None]:
         """Return the levels of each weight that is rounded already, and must not be again."""
-        if self.deploy_bits is None:
+        if self.deploy_bits is None or not all(is_real(weight) for weight, _ in pairs):
             return [None] * len(pairs)
         groups = [self.grouped(*pair) for pair in pairs]
         found = [GRIDS[self.grid].recognise(group, self.deploy_bits) for group in groups]
@@ -111,43 +120,81 @@ class Rounding(NoiseRule):
             f if trusted or g.shape[1] > 1 else None for f, g in zip(found, groups, strict=True)
         ]
 
-    def _round(self, weight: Tensor, context: WeightContext, bits: int) -> None:
+    def _group_shape(self, weight: Tensor, context: WeightContext) -> GroupShape:
+        return (*context.layout.groups(weight.shape, self.group_size), 1)
+
+    def _rounded(self, weight: Tensor, context: WeightContext, bits: int) -> Tensor:
         levels = GRIDS[self.grid].levels(self.grouped(weight, context), bits)
-        weight.copy_(levels.values().view(weight.shape))
+        return levels.values().view(weight.shape).to(weight.dtype)
+
+    def _round_all(self, weights: Weights, bits: int) -> None:
+        grid = GRIDS[self.grid]
+        for chunk in weights.grouped(self._group_shape):
+            flat, groups = chunk.gather(weights.tensors, grid.dtype(weights.dtype)), chunk.groups
+            scales, inverse = grid.scales(largest := grid.largest(groups, flat), bits)
+            chunk.memo = (largest, inverse) if self.scale_gradient else ()
+            grid.nearest_(groups.apply_(torch._foreach_mul_, flat, inverse), bits)
+            groups.apply_(torch._foreach_mul_, flat, scales).add_(0.0)  # Integers have no −0.
+            torch._foreach_copy_(chunk.of(weights.tensors), chunk.scratch(flat.dtype)[1])
 
     @override
     def perturb(self, weight: Tensor, context: WeightContext) -> Tensor | None:
         if self.quantizer is not None:
             return self.quantizer(weight)
-        self._round(weight, context, self.bits_at(context.clock))
+        weight.copy_(self._rounded(weight, context, self.bits_at(context.clock)))
         return None
 
     @override
     def perturb_all(self, weights: Weights) -> None:
-        if self.quantizer is not None or type(self).perturb is not Rounding.perturb:
+        if self.quantizer is not None:
             super().perturb_all(weights)  # Seeded, for stochastic rounding.
-            return
-        for weight, context in weights:
-            write(weight, self.perturb(weight, context), context)
+        else:
+            self._round_all(weights, self.bits_at(weights.clock))
 
     @override
     def deploy(self, weight: Tensor, context: WeightContext) -> Tensor | None:
         if self.deploy_bits is None:
             return self.perturb(weight, context)
-        self._round(weight, context, self.deploy_bits)
+        Rounding.deploy_all(self, Weights([weight], [context]))
         return None
 
     @override
+    def deploy_all(self, weights: Weights) -> None:
+        if self.deploy_bits is None:
+            super().deploy_all(weights)
+            return
+        pairs = [(weight, context) for weight, context in weights if weight.numel()]
+        exact = [pair for pair, done in zip(pairs, self.recognise(pairs), strict=True) if not done]
+        if exact:
+            self._round_all(Weights([w for w, _ in exact], [c for _, c in exact]), self.deploy_bits)
+
+    @override
     def correct_gradient(self, weight: Tensor, gradient: Tensor, context: WeightContext) -> None:
-        bits = self.bits_at(context.clock)
-        grid, groups = GRIDS[self.grid], self.grouped(weight, context)
-        scaled, _ = grid.scaled(groups, bits)
-        # The rounded weight is s·q, and with q passed straight through, ∂/∂s is q − w/s.
-        error = grid.nearest_(scaled.clone(), bits).sub_(scaled)
-        through_scale = error.mul_(self.grouped(gradient, context)).sum(1, keepdim=True)
-        is_largest = (magnitude := groups.abs()).eq_(magnitude.amax(1, keepdim=True))
-        ties = is_largest.sum(1, keepdim=True).mul_(grid.span(bits))
-        gradient.add_(scaled.sign_().mul_(is_largest).mul_(through_scale / ties).view(weight.shape))
+        Rounding.correct_gradient_all(self, Weights([weight], [context]), [gradient])
+
+    @override
+    def correct_gradient_all(self, weights: Weights, gradients: Gradients) -> None:
+        """The rounded weight is s·q. With q passed straight through, ∂/∂s is q − w/s.
+
+        That goes to the weights of largest magnitude, from which s follows, in equal shares.
+        """
+        grid, bits = GRIDS[self.grid], self.bits_at(weights.clock)
+        pairs = zip(gradients, weights.tensors, strict=True)
+        slopes = [torch.zeros_like(weight) if given is None else given for given, weight in pairs]
+        for chunk in weights.grouped(self._group_shape):
+            flat, groups = chunk.gather(weights.tensors, grid.dtype(weights.dtype)), chunk.groups
+            if not chunk.memo:
+                chunk.memo = (it := grid.largest(groups, flat)), grid.scales(it, bits)[1]
+            (largest, inverse), chunk.memo = chunk.memo, ()
+            is_largest = groups.apply_(torch._foreach_sub_, flat.abs(), largest.abs()).eq_(0)
+            ties = groups.reduce(_sums, is_largest).clamp_(min=1)
+            scaled = groups.apply_(torch._foreach_mul_, flat, inverse)
+            error = grid.nearest_(scaled.clone(), bits).sub_(scaled)
+            signs = is_largest.copysign_(scaled)
+            slope = chunk.gather(slopes, flat.dtype)
+            shares = groups.reduce(_sums, error.mul_(slope)).div_(ties)
+            slope.add_(groups.apply_(torch._foreach_mul_, signs, shares), alpha=1 / grid.span(bits))
+            torch._foreach_copy_(chunk.of(slopes), chunk.scratch(flat.dtype)[1])
 
     @override
     def uses(self, hook: str) -> bool:

@@ -1,4 +1,4 @@
-"""Distinct tensors that share memory, as after `b.data = a.data`."""
+"""Where tensors keep their values, and which share them, as after `b.data = a.data`."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -13,6 +13,16 @@ def is_plain(tensor: Tensor) -> bool:
     dispatch = type(tensor).__torch_dispatch__
     fake = isinstance(tensor, torch._subclasses.FakeTensor)
     return tensor.layout == torch.strided and (fake or dispatch is Tensor.__torch_dispatch__)
+
+
+def is_real(tensor: Tensor) -> bool:
+    """Whether a plain tensor has values. Meta and fake ones, which tracing uses, have none."""
+    return not (tensor.is_meta or isinstance(tensor, torch._subclasses.FakeTensor))
+
+
+def is_on_host(tensor: Tensor) -> bool:
+    """Whether the values can be read without waiting for a device."""
+    return tensor.is_cpu and is_real(tensor)
 
 
 def _span(tensor: Tensor) -> range:

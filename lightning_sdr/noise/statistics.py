@@ -5,17 +5,15 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 
 from lightning_sdr._checks import check_integer
-from lightning_sdr.callbacks.position import Position
+from lightning_sdr.noise import shards
 from lightning_sdr.noise.batch_norm import running_norms
-from lightning_sdr.noise.context import Clock
+from lightning_sdr.noise.context import Clock, Position
 from lightning_sdr.noise.rules.base import NoiseRule
 
-SETTLE_BATCHES = 30
 _MOST_SETTLE_BATCHES = 1_000_000
 _LARGEST_SHARE = 1 / 4
 
@@ -42,7 +40,7 @@ class Statistics:
         self._distorted = self._ran = False
 
     def state_dict(self) -> dict[str, Any]:
-        return {"settled": [self._begun, self._end]} if self._end else {}
+        return {"settled": [self._begun, self._end]}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._begun, self._end = state.get("settled", (0, 0))
@@ -62,9 +60,7 @@ class Statistics:
         # A step may leave the model in evaluation mode, and switch back when it next begins.
         return self._ran or any(layer.training for layer in self._layers)
 
-    def begin_batch(
-        self, rule: NoiseRule, clock: Clock, position: Position, *, started: bool
-    ) -> bool:
+    def begin_batch(self, rule: NoiseRule, clock: Clock, position: Position, started: bool) -> bool:
         """Decide this batch's share of the statistics, and return whether it gets a draw."""
         noisy = started
         if started and rule.distorts_statistics:
@@ -76,6 +72,8 @@ class Statistics:
 
     def _settles(self, position: Position) -> bool:
         """Return whether this batch is among the last, noise-free ones, and weigh it if so."""
+        if not self._settle_batches:
+            return False
         before, self._counters = self._counters, self._versions()
         self._ran = before != self._counters
         if position.done >= self._end:
@@ -111,11 +109,10 @@ class Statistics:
         self._before = []
 
     def warn_if_distorted(self, replaced: str | None) -> None:
-        """`replaced` says why the statistics that settled are not the model's any more."""
         unsettled = "the run ended before the noise-free batches that were planned for its end"
         cause = unsettled if self._distorted else replaced
         if cause and self._settle_batches and self._training():
-            rank_zero_warn(
+            shards.warn_once(
                 f"BatchNorm's statistics still include the weight noise, as {cause}; call "
                 "lightning_sdr.refresh_batch_norm(model, train_loader), or torch's update_bn."
             )
