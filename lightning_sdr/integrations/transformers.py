@@ -145,7 +145,7 @@ class WeightNoiseCallback(NoiseCallback, TrainerCallback):  # type: ignore[misc]
 
     def on_prediction_step(self, *_: Any, **__: Any) -> None:
         if self._step.rounds_evaluation and not self._evaluating:
-            trainer, _ = run.calling_trainer()
+            trainer = run.calling_trainer()[0]
             if self not in getattr(trainer, "_weight_noise_callbacks", ()):
                 self._attach(trainer)
                 raise RefusalError(

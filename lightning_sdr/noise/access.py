@@ -20,7 +20,7 @@ class NoiseAccess:
         engine = self._step.engine
         slots = engine.refresh()
         with untracked():
-            found = sigmas.by_name(engine.banks)
+            found = sigmas.by_name(engine.banks) if engine.rule.uses("sigma") else {}
         # A parameter that was frozen keeps the σ that it had.
         stored = {s.name: s.state_tensor("sigma") for s in slots if engine.rule.stores_sigma}
         each = ((slot.name, found.get(slot.name, stored.get(slot.name))) for slot in slots)

@@ -4,7 +4,7 @@ This is the torch form, which works on any device. `kernels` has the same operat
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -26,6 +26,10 @@ class Draw:
     deployed: bool
     sums: Sums
     values: list[Tensor] | None
+
+
+def _same(left: Tensor, right: Tensor) -> bool:
+    return torch.allclose(left, right, 0, 0, equal_nan=True)
 
 
 class Bank:
@@ -104,7 +108,7 @@ class Bank:
         for at, drawn in zip(changed, self._drawn(draw, changed), strict=True):
             mean = plain_copy(self.kept[at])
             # If it is μ, somebody has put that back already, as loading a `state_dict` does.
-            if not torch.allclose(written[at], mean, 0, 0, equal_nan=True):
+            if not _same(written[at], mean):
                 noise = (drawn.to(wide(mean.dtype)) - mean).nan_to_num_(0, 0, 0)
                 moved = (written[at] - noise).to(mean.dtype)
                 self.kept[at].copy_(torch.where(written[at] == drawn, mean, moved))
@@ -123,24 +127,23 @@ class Bank:
         self._copy(self.live().tensors, self.kept)
         self.held, self._draw = False, draw
 
-    def bookmark(self) -> Callable[[], bool]:
-        """Return what brings a changed draw back after a restore, unless μ has moved since."""
-        if not self.changed():
-            return lambda: False
-        draw, mean = self._draw, [tensor.clone() for tensor in self.kept]
-        written = [tensor.clone() for tensor in self._plain()[0]]
+    def bookmark(self) -> Callable[[], None] | None:
+        """If the draw was changed, return what turns a later draw into it, change included."""
+        if not (self._draw and self.changed()):
+            return None
+        draw = replace(self._draw, values=self._drawn(self._draw, range(len(self.slots))))
+        mean, written = ([t.clone() for t in some] for some in (self.kept, self._plain()[0]))
 
-        def go_back() -> bool:
-            pairs = zip(self._plain()[0], map(plain_copy, self.kept), strict=True)
-            if not all(torch.allclose(*pair, 0, 0, equal_nan=True) for pair in pairs):
-                return False
-            self.keep()
-            self._copy(self.live().tensors, written)
+        def go_back() -> None:
+            self._draw = None
             self._copy(self.kept, mean)
+            self._copy(self.live().tensors, written)
             self._draw = draw
-            return True
 
         return go_back
+
+    def holds_mean(self) -> bool:
+        return all(map(_same, self._plain()[0], map(plain_copy, self.kept)))
 
     def undo_copies(self, may_wait: bool) -> list[str]:
         """Put μ where the spent draw was written back, and name those parameters.

@@ -31,7 +31,9 @@ class Cadence:
         )
         self._start_step = check_integer("start_step", start_step, 0)
         self._position, self._steps_before_batch = Position(), 0
-        self.load_state_dict({})
+        self._steps: list[int] = []
+        self._batches_done: list[int] = []
+        self.repeats = 0
 
     @property
     def steps(self) -> int:
@@ -77,6 +79,6 @@ class Cadence:
         return counts | {"repeats": self.repeats}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._steps: list[int] = list(state.get("steps", ()))
-        self._batches_done: list[int] = list(state.get("batches_done", ()))
-        self.repeats: int = state.get("repeats", 0)
+        self._steps = list(state.get("steps", ()))
+        self._batches_done = list(state.get("batches_done", ()))
+        self.repeats = state.get("repeats", 0)

@@ -20,11 +20,18 @@ class Groups:
 
     def __init__(self, shapes: Sequence[GroupShape] = ()) -> None:
         self.shapes = list(shapes)
+        self._sizes: Tensor | None = None
 
     def append(self, count: int, like: GroupShape) -> None:
         if self.shapes and self.shapes[-1][1:] == like[1:]:
             count += self.shapes.pop()[0]
         self.shapes.append((count, *like[1:]))
+
+    def sizes(self, like: Tensor) -> Tensor:
+        """Count each group's weights."""
+        if self._sizes is None:
+            self._sizes = torch.cat([like.new_full((a * b,), n * m) for a, n, b, m in self.shapes])
+        return self._sizes
 
     def split(self, flat: Tensor) -> list[Tensor]:
         return _split(flat, self.shapes)

@@ -121,12 +121,8 @@ class Engine:
         members: dict[Kind, list[Slot]] = defaultdict(list)
         for slot in active:
             if (key := id(slot.parameter)) not in aliases.hosts:
-                rule = self.rule.rule_for(slot.parameter.dim())
-                members[Kind.of(slot, rule, key in aliases.neighbours)].append(slot)
-        self.banks = [
-            Bank(kind, self.rule.rule_for(alike[0].parameter.dim()), alike)
-            for kind, alike in members.items()
-        ]
+                members[Kind.of(slot, self.rule, key in aliases.neighbours)].append(slot)
+        self.banks = [Bank(kind, self.rule, alike) for kind, alike in members.items()]
         self._neighbours = aliases.neighbours
         self._hook = MeansInStateDict(self.model, self.banks, aliases.hosts)
         self._derived = DerivedWeights(self.model)
@@ -216,7 +212,10 @@ class Engine:
                 self._snapshot.reshard()
                 banks = [bank for bank in self.banks_of(set(map(id, parameters))) if not bank.held]
                 with _hidden_from_autograd(parameters), untracked():
-                    self._hold([bank for bank in banks if not (bank in marks and marks[bank]())])
+                    changed = [it for b in banks if (it := marks.get(b)) and b.holds_mean()]
+                    self._hold(banks)  # All of them, as a draw may need every process.
+                    for go_back in changed:
+                        go_back()
 
         return resume
 
@@ -237,14 +236,13 @@ class Engine:
     def show_gradients(self, ids: Ids, scale: float | Tensor, *, update: bool) -> None:
         """Let the rule correct the gradients, and then react to them unless one is not finite."""
         banks = self.banks_of(ids)
-        for bank in banks:
-            if bank.kind.trained and bank.rule.uses("correct_gradient"):
+        for bank in banks if self.rule.uses("correct_gradient") else ():
+            if bank.kind.trained:
                 bank.correct_gradients()
-        updated = [bank for bank in banks if update and bank.rule.uses("update")]
-        if updated and (found := [it for bank in banks if (it := bank.overflow()) is not None]):
-            overflow = reduce(torch.add, (it.to(found[0].device) for it in found))
-            for bank in updated:
-                bank.update(scale, overflow)
+        if update and self.rule.uses("update"):
+            found = [it for bank in banks if (it := bank.overflow()) is not None]
+            for bank in banks if found else ():
+                bank.update(scale, reduce(torch.add, (it.to(bank.kind.device) for it in found)))
 
     @untracked()
     def after_step(self, ids: Ids) -> None:

@@ -44,7 +44,6 @@ class Kind(NamedTuple):
         staged: The name of a parameter that is alone in its bank, as the rule works on a copy.
     """
 
-    rule: int
     device: torch.device
     dtype: torch.dtype
     trained: bool
@@ -64,7 +63,7 @@ class Kind(NamedTuple):
         gathered = bool(split) and (not on_shards or slot.adapter is not None)
         wrapped = not is_plain(shards.local(p))
         staged = slot.name if gathered or wrapped or slot.adapter is not None else ""
-        alike = (id(rule), p.device, p.dtype, p.requires_grad, slot.owners, slot.wanders, overlaps)
+        alike = (p.device, p.dtype, p.requires_grad, slot.owners, slot.wanders, overlaps)
         return cls(*alike, shards.shard_groups(p), gathered, wrapped, staged)
 
 
@@ -132,8 +131,8 @@ class Presenter:
                 sources[0] += (delta := lora.delta(adapter))
         else:
             sizes = norms(sources)  # A mask may be set at any time, so this waits for the device.
-            limit, sizes = mask_size(weights.dtype), sizes.tolist() if is_real(sizes) else []
-            odd = [at for at, size in enumerate(sizes) if not size < limit]
+            limit, read = mask_size(weights.dtype), sizes.tolist() if is_real(sizes) else []
+            odd = [at for at, size in enumerate(read) if not size < limit]
         found = {at: masks(sources[at]) for at in odd}
         shown = [t.masked_fill(found[at], 0) if at in found else t for at, t in enumerate(sources)]
         yield Weights(shown, weights.contexts, weights.shared_by, weights.again) if odd else weights

@@ -24,7 +24,7 @@ def spread(sigma: Tensor, shape: torch.Size, padding_row: int | None) -> Tensor:
 def by_name(banks: Sequence[Bank]) -> dict[str, Tensor]:
     """Return each σ with its parameter's shape and sharding."""
     found = {}
-    for bank in (bank for bank in banks if bank.rule.uses("sigma")):
+    for bank in banks:
         means, sigmas = bank.presenter.sigmas(bank.means())
         for slot, mean, sigma in zip(bank.slots, means.tensors, sigmas, strict=True):
             if sigma is not None:
@@ -57,8 +57,7 @@ def _sums(bank: Bank) -> Tensor:
 
 
 def summary(banks: Sequence[Bank]) -> dict[str, float]:
-    sums = (_sums(bank) for bank in banks if bank.rule.uses("sigma"))
-    sigma, squared_sigma, squared_mean, count = sum(sums, torch.zeros(4)).tolist()
+    sigma, squared_sigma, squared_mean, count = sum(map(_sums, banks), torch.zeros(4)).tolist()
     return {
         "sigma_mean": sigma / count if count else 0.0,
         "noise_to_weight": math.sqrt(squared_sigma / squared_mean) if squared_mean else 0.0,

@@ -47,9 +47,9 @@ def dump(engine: Engine | None) -> dict[str, Any]:
     state = {s.name: {key: _whole(s, v) for key, v in s.context.state.items()} for s in slots}
     sigma = {n: own.pop("sigma") for n, own in state.items() if rule.stores_sigma and own}
     # `noise_ratio`'s matrices have one σ each. It is for readers, and follows from the weights.
-    for bank in (bank for bank in engine.banks if rule.stores_sigma and bank.rule is not rule):
+    for bank in engine.banks if rule.reach == "rms" and rule.stores_sigma else ():
         for slot, one in zip(bank.slots, bank.presenter.sigmas(bank.means())[1], strict=True):
-            if one is not None:
+            if one is not None and slot.name not in sigma:
                 sigma[slot.name] = sigmas.spread(one.cpu(), slot.context.shape, slot.padding_row)
     return _empty() | {
         "rule": rule.describe() | {"merge_lora": engine.selection.merge_lora},
@@ -92,7 +92,7 @@ def load(engine: Engine, saved: Mapping[str, Any]) -> None:
     early, perturbed = set(saved["early"]), set(saved["perturbed"] if rule.uses("deploy") else ())
     for slot, name in names.items():
         own = dict(saved["state"].get(name, {}))
-        if name in saved["sigma"] and rule.rule_for(saved["sigma"][name].dim()) is rule:
+        if name in saved["sigma"] and (rule.reach != "rms" or saved["sigma"][name].dim() < 2):
             own["sigma"] = saved["sigma"][name]
         slot.context.early = name in early
         slot.context.state = {

@@ -41,10 +41,18 @@ class Weights:
         self.tensors, self.contexts = tensors, contexts
         self.shared_by, self.again = shared_by, again
         self.clock, self.dtype = contexts[0].clock, tensors[0].dtype
+        self._subsets: dict[tuple[int, ...], Weights] = {}
         self._packed: dict[object, list[Chunk]] = {}
 
     def __iter__(self) -> Iterator[tuple[Tensor, WeightContext]]:
         return zip(self.tensors, self.contexts, strict=True)
+
+    def only(self, positions: tuple[int, ...]) -> "Weights":
+        if positions not in self._subsets:
+            tensors = [self.tensors[at] for at in positions]
+            contexts = [self.contexts[at] for at in positions]
+            self._subsets[positions] = Weights(tensors, contexts, self.shared_by)
+        return self._subsets[positions]
 
     @cached_property
     def chunks(self) -> list[Chunk]:

@@ -19,7 +19,9 @@ def test_the_saved_encoder_is_small_and_nearer_its_original_than_plain_rounding(
     draw = random.Random(0)
     lines = ["".join(draw.choices("abcdefgh ", k=draw.randint(8, 20))) for _ in range(1664)]
     Path("sentences.txt").write_text("\n".join(lines[64:]))
-    distil_encoder.main(["sentences.txt", "small", "--model", "original", "--learning-rate", "5e-4"])
+    distil_encoder.main(
+        ["sentences.txt", "small", "--model", "original", "--learning-rate", "5e-4"]
+    )
 
     unseen = AutoTokenizer.from_pretrained("small")(lines[:64], padding=True, return_tensors="pt")
     target = distil_encoder.embed(original, unseen)

@@ -27,7 +27,7 @@ def _sums(run: Tensor) -> Tensor:
 
 def _deviations(groups: Groups, flat: Tensor) -> Tensor:
     """Each group's standard deviation, from two sums: a CPU's `std` takes thirty times as long."""
-    counts = torch.cat([flat.new_full((a * b,), size * rest) for a, size, b, rest in groups.shapes])
+    counts = groups.sizes(flat)
     squared_sums, squares = (
         groups.reduce(_sums, flat).square_(),
         groups.reduce(_sums, flat.square_()),

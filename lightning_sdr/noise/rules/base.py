@@ -117,10 +117,6 @@ class NoiseRule(ABC):
         """Whether the engine has to call that optional method."""
         return getattr(type(self), hook) is not getattr(NoiseRule, hook)
 
-    def rule_for(self, dims: int) -> "NoiseRule":
-        """Return the rule that governs tensors of that many dimensions."""
-        return self
-
     def perturb_all(self, weights: Weights) -> None:
         for weight, context in _present(weights):
             seed = derive_seed(context.clock.draw, context.name)

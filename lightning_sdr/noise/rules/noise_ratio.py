@@ -4,55 +4,16 @@ import math
 import warnings
 from dataclasses import dataclass, fields
 
+from torch import Tensor
 from typing_extensions import override
 
 from lightning_sdr._checks import check_integer, check_number
 from lightning_sdr._errors import RefusalError
-from lightning_sdr.noise.context import Clock, Position
-from lightning_sdr.noise.rules.base import NoiseRule
+from lightning_sdr.noise.context import Clock, Position, WeightContext
+from lightning_sdr.noise.rules.base import Gradients
 from lightning_sdr.noise.rules.delta import DeltaRule, PaperArguments
-from lightning_sdr.noise.rules.relative import RelativeNoise, risen
-
-
-class RampOverEpochs(RelativeNoise):
-    epochs = 0
-
-    @override
-    def ratio_at(self, clock: Clock) -> float:
-        return self.ratio * risen(clock.epochs / self.epochs if self.epochs else 1)
-
-    @override
-    def begin(self, position: Position) -> None:
-        ramp, run = f"ramp_epochs={self.epochs}", position.total / position.per_epoch
-        if self.epochs and math.isinf(position.per_epoch):
-            problem = f"{ramp} moves only between epochs, as the training data has no length"
-        elif self.epochs > run:
-            problem = (
-                f"{ramp} is longer than the run of {run:.3g} epochs, so the ratio will "
-                f"reach only {self.ratio_at(Clock(0, epochs=run)):.2g} of {self.ratio:g}"
-            )
-        else:
-            return
-        warnings.warn(f"{problem}; RelativeNoise's ramp is a share of the run.", stacklevel=2)
-
-
-class NoiseRatio(DeltaRule):
-    matrices: RampOverEpochs
-    drains = False
-    distorts_statistics = True
-    remedy = "noise_ratio"
-
-    @override
-    def rule_for(self, dims: int) -> NoiseRule:
-        return self.matrices if dims > 1 else self
-
-    @override
-    def begin(self, position: Position) -> None:
-        self.matrices.begin(position)
-
-    @override
-    def describe(self) -> dict[str, object]:
-        return {"name": DeltaRule.__name__}  # A run may resume with or without `noise_ratio`.
+from lightning_sdr.noise.rules.relative import risen
+from lightning_sdr.noise.weights import Weights
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -71,12 +32,56 @@ class SdrArguments(PaperArguments):
     def make_rule(self) -> DeltaRule:
         paper = {field.name: getattr(self, field.name) for field in fields(PaperArguments)}
         epochs = check_integer("ramp_epochs", self.ramp_epochs, 0)
-        if self.noise_ratio is None:
-            if epochs:
-                raise RefusalError(f"ramp_epochs={epochs} needs a noise_ratio to rise to.")
-            return DeltaRule(**paper)
-        ratio = check_number("noise_ratio", self.noise_ratio, 0, open_low=True)
-        rule = NoiseRatio(**paper)
-        rule.matrices = RampOverEpochs(ratio, distribution=rule.distribution)
-        rule.matrices.epochs = epochs
-        return rule
+        if self.noise_ratio is not None:
+            ratio = check_number("noise_ratio", self.noise_ratio, 0, open_low=True)
+            return NoiseRatio(**paper, ratio=ratio, ramp_epochs=epochs)
+        if epochs:
+            raise RefusalError(f"ramp_epochs={epochs} needs a noise_ratio to rise to.")
+        return DeltaRule(**paper)
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class NoiseRatio(DeltaRule):
+    """A matrix has no state: its σ follows from its weights."""
+
+    ratio: float
+    ramp_epochs: int
+    reach = "rms"
+    drains = False
+    distorts_statistics = True
+    remedy = "noise_ratio"
+
+    def ratio_at(self, clock: Clock) -> float:
+        return self.ratio * risen(clock.epochs / self.ramp_epochs if self.ramp_epochs else 1)
+
+    @override
+    def initial_state(self, weight: Tensor, context: WeightContext) -> dict[str, Tensor]:
+        return super().initial_state(weight, context) if weight.dim() < 2 else {}
+
+    @override
+    def sigma_all(self, weights: Weights) -> list[Tensor]:
+        pairs = zip(weights.contexts, weights.rms(self.ratio_at(weights.clock)), strict=True)
+        return [context.state.get("sigma", relative) for context, relative in pairs]
+
+    @override
+    def update_all(self, weights: Weights, gradients: Gradients, scale: float | Tensor) -> None:
+        if own := tuple(at for at, context in enumerate(weights.contexts) if context.state):
+            super().update_all(weights.only(own), [gradients[at] for at in own], scale)
+
+    @override
+    def begin(self, position: Position) -> None:
+        ramp, run = f"ramp_epochs={self.ramp_epochs}", position.total / position.per_epoch
+        if self.ramp_epochs and math.isinf(position.per_epoch):
+            problem = f"{ramp} moves only between epochs, as the training data has no length"
+        elif self.ramp_epochs > run:
+            problem = (
+                f"{ramp} is longer than the run of {run:.3g} epochs, so the ratio will "
+                f"reach only {self.ratio_at(Clock(0, epochs=run)):.2g} of {self.ratio:g}"
+            )
+        else:
+            return
+        warnings.warn(f"{problem}; RelativeNoise's ramp is a share of the run.", stacklevel=2)
+
+    @override
+    def describe(self) -> dict[str, object]:
+        return {"name": DeltaRule.__name__}  # A run may resume with or without `noise_ratio`.
