@@ -3,31 +3,22 @@
 import sys
 from collections.abc import Sequence
 from copy import deepcopy
-from dataclasses import dataclass
 from typing import Any
 
 from lightning.pytorch import (
     Callback,
     LightningDataModule,
     LightningModule,
-    Trainer,
     seed_everything,
 )
 
 from lightning_sdr import EvolutionalDropoutCallback, WeightNoiseCallback
 from lightning_sdr._errors import RefusalError
 from lightning_sdr.experiments.run_spec import TRAINER_OPTIONS, RunSpec
-from lightning_sdr.recipes import build
+from lightning_sdr.recipes import Run, build
 
 NOISE_CALLBACKS = (WeightNoiseCallback, EvolutionalDropoutCallback)
 _LOADERS = ("train_dataloader", "val_dataloader", "test_dataloader")
-
-
-@dataclass(frozen=True)
-class Built:
-    trainer: Trainer
-    model: LightningModule
-    data: LightningDataModule | None
 
 
 def _as_data_module(made: Any) -> LightningDataModule:
@@ -46,21 +37,25 @@ def _as_data_module(made: Any) -> LightningDataModule:
     return data
 
 
-def build_run(run: RunSpec, callbacks: Sequence[Callback] = (), **trainer_options: Any) -> Built:
+def build_run(run: RunSpec, callbacks: Sequence[Callback] = (), **trainer_options: Any) -> Run:
     """Seed, and call each factory or constructor once."""
     objects = run.objects
     for name, definition in objects.definitions.items():
         setattr(sys.modules["__main__"], name, definition)
     options = deepcopy(objects.trainer) | TRAINER_OPTIONS | trainer_options
     callbacks = [*deepcopy(objects.callbacks), *callbacks]
-    built = build(run.config, seed=run.seed, callbacks=callbacks, **options)
+    config = run.config
+    if config.get("weight_noise"):  # Every arm is validated, tuned and drawn at its exact weights.
+        config = config | {"weight_noise": config["weight_noise"] | {"evaluate_rounded": False}}
+    built = build(config, seed=run.seed, callbacks=callbacks, **options)
     if objects.model is None:
-        return Built(built.trainer, built.model, built.data)
+        return built
     seed_everything(run.seed, workers=True, verbose=False)
-    model = objects.model()
+    model = objects.model(**objects.arguments.get("model", {}))
     if not isinstance(model, LightningModule):
         raise RefusalError(
             "The model factory must return a lightning.pytorch.LightningModule, got "
             f"{type(model).__module__}.{type(model).__name__}."
         )
-    return Built(built.trainer, model, objects.data and _as_data_module(objects.data()))
+    data = objects.data and _as_data_module(objects.data(**objects.arguments.get("data", {})))
+    return Run(built.trainer, model, data)

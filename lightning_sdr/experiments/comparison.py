@@ -7,20 +7,21 @@ from dataclasses import astuple, dataclass, fields
 from pathlib import Path
 from typing import Any, ParamSpec
 
+from filelock import FileLock
 from rich.console import Console
 
-from lightning_sdr.experiments.faults import owning_our_faults
-from lightning_sdr.experiments.judge.results import judge_study
+from lightning_sdr._output import write_text
+from lightning_sdr.experiments.judge.results import judge_outcomes
+from lightning_sdr.experiments.plan.identity import remember_logs
 from lightning_sdr.experiments.plan.options import Options
 from lightning_sdr.experiments.plan.planning import make_plan
-from lightning_sdr.experiments.records import RESULTS, Plan
+from lightning_sdr.experiments.records import RESULTS, Outcome, Plan
 from lightning_sdr.experiments.report import page
 from lightning_sdr.experiments.report.spreadsheet import results_csv
 from lightning_sdr.experiments.report.terminal import advice_text, print_results
 from lightning_sdr.experiments.run.study import carry_out
 from lightning_sdr.experiments.run.tasks import plain_lightning
 from lightning_sdr.experiments.run_spec import digest
-from lightning_sdr.experiments.stored import write_text
 
 _P = ParamSpec("_P")
 
@@ -46,23 +47,28 @@ class Comparison:
         }
 
 
-def _directory(plan: Plan) -> Path:
+def _directory(plan: Plan, outcomes: list[Outcome]) -> Path:
     # Whatever changes the results changes their folder, so none are ever overwritten.
-    arms = [[arm.name, *(one.run.key for one in arm.candidates)] for arm in plan.arms]
+    arms = [[name, *(arm.run.key for arm in tried)] for name, tried in plan.arms.items()]
     asked = [plan.baseline, plan.seeds, plan.tuning_seeds, plan.titrate, astuple(plan.question)]
-    return plan.output / f"{plan.name}-{digest([arms, asked])[:8]}"
+    inputs = [run.inputs for outcome in outcomes for run in outcome.runs]
+    return plan.placement.output / f"{plan.name}-{digest([arms, asked, inputs])[:8]}"
 
 
-@owning_our_faults()
 def _compare(given: dict[str, Any]) -> Comparison:
     quiet = bool(given.get("quiet"))
     with plain_lightning():
         plan = make_plan(given)
-    results = judge_study(carry_out(plan, Console(stderr=True, quiet=quiet)))
-    directory = _directory(plan)
-    RESULTS.write(directory / "results.json", results)
-    write_text(directory / "results.csv", results_csv(results))
-    write_text(directory / "report.html", page.comparison_page(results))
+    try:
+        outcomes = carry_out(plan, Console(stderr=True, quiet=quiet))
+    finally:
+        remember_logs(plan.empty_lists)
+    results, directory = judge_outcomes(plan, outcomes), _directory(plan, outcomes)
+    # The three files then come from one comparison, though two may end at once.
+    with FileLock(plan.placement.output / "runs" / "lock"):
+        RESULTS.write(directory / "results.json", results)
+        write_text(directory / "results.csv", results_csv(results), replace=True)
+        write_text(directory / "report.html", page.comparison_page(results), replace=True)
     print_results(results, directory / "report.html", Console(quiet=quiet))
     return Comparison(directory, RESULTS.contents(results), advice_text(results))
 

@@ -1,8 +1,8 @@
-"""What each stage hands to the next: a `Plan`, a `Study`, and `Results`."""
+"""What each stage hands to the next: a `Plan`, each arm's `Outcome`, and `Results`."""
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, structs
 
@@ -13,24 +13,28 @@ from lightning_sdr.experiments.run_spec import RunSpec, Unit
 from lightning_sdr.experiments.stored import Format, Json
 
 Split = Literal["test", "validation"]
+Grid = Literal["signed", "torchao"]
 Condition = Literal["final", "early_stopping", "refreshed", "bits", "weight_noise"]
 
 
 @dataclass(frozen=True)
-class Candidate:
-    """An arm at one `point` of its grid, and the lines that train the same way without us."""
+class Arm:
+    """One way to train, at one point of the arm's grid.
 
+    Attributes:
+        flags: The arguments with which `fit` gets the run's config.
+        changes: The values that differ from the shared config's, by dotted key.
+        callbacks: Those that the arm adds to the Trainer's, as objects or a config's entries.
+        grids: What its `Rounding` rules round to.
+    """
+
+    name: str
     point: Json
     run: RunSpec
+    flags: list[str]
     changes: Json
-    usage: str
-
-
-@dataclass(frozen=True)
-class Arm:
-    name: str
-    candidates: list[Candidate]
-    identical_to: str | None = None
+    callbacks: list[Any]
+    grids: set[Grid]
 
 
 @dataclass(frozen=True)
@@ -46,6 +50,8 @@ class Question:
     early_stopping: bool
     validation_only: bool
     negligible: float | None
+    needs_validation: bool
+    grid: Grid = "signed"
 
 
 @dataclass(frozen=True)
@@ -56,30 +62,35 @@ class Placement:
     gpus: list[int]
     threads: int
     slurm: Json | None
+    output: Path
+    keep_weights: bool
 
 
 @dataclass(frozen=True)
 class Plan:
+    """`arms` has each arm at every point of its grid. A twin equals another arm, and is not run."""
+
     name: str
     config: Json
-    arms: list[Arm]
+    arms: dict[str, list[Arm]]
+    twins: dict[str, str]
     baseline: str
     seeds: list[int]
     tuning_seeds: int
     titrate: list[int]
     question: Question
     placement: Placement
-    output: Path
-    keep_weights: bool
     notes: list[str]
+    # Those in the user's code, which runs may use as logs.
+    empty_lists: list[list[Any]]
 
     @property
-    def distinct_arms(self) -> list[Arm]:
-        return [arm for arm in self.arms if arm.identical_to is None]
+    def distinct_arms(self) -> dict[str, list[Arm]]:
+        return {name: tried for name, tried in self.arms.items() if name not in self.twins}
 
     @property
     def tuned(self) -> bool:
-        return len(self.arms[0].candidates) > 1
+        return len(self.arms[self.baseline]) > 1
 
 
 class _Stored(Struct, frozen=True, omit_defaults=True):
@@ -96,6 +107,7 @@ class Probe(_Stored, frozen=True):
     group_size: int | None = None
     noise: float = 0.0
     draw: int = 0
+    grid: Grid = "torchao"  # The only one of the second format.
 
 
 class Score(_Stored, frozen=True):
@@ -119,6 +131,8 @@ class FinishedRun(_Stored, frozen=True):
     # By the weights' name. None where the run diverged before it had them.
     checksums: dict[str, int | None] = {}
     scores: list[Score] = []
+    # The stamp of each file and folder that it read, by path.
+    inputs: dict[str, str] = {}
 
     def metrics(self, probe: Probe) -> dict[str, float | None] | None:
         return next(score.metrics for score in self.scores if score.probe == probe)
@@ -128,17 +142,10 @@ class FinishedRun(_Stored, frozen=True):
 class Outcome:
     """What one arm came to. Each list of runs has one for each seed."""
 
-    name: str
-    chosen: Candidate
+    arm: Arm
     runs: list[FinishedRun]
     tuning: list[tuple[Json, float | None]]
     titration: dict[int, list[FinishedRun]]
-
-
-@dataclass(frozen=True)
-class Study:
-    plan: Plan
-    outcomes: list[Outcome]
 
 
 class Scores(_Stored, frozen=True):
@@ -159,7 +166,7 @@ class Measure(_Stored, frozen=True):
     condition: Condition
     level: int | Number | None
     arms: dict[str, Scores]
-    grid: Literal["torchao", "symmetric"] | None = None
+    grid: Grid | Literal["symmetric"] | None = None
     group_size: int | None = None
 
     def __post_init__(self) -> None:
@@ -269,6 +276,20 @@ def _name_the_first_grid(results: Results) -> Results:
     return structs.replace(results, measures=measures)
 
 
+def without_praise(measure: Measure) -> Measure:
+    """A lower training loss is no better: the arm that overfits has it."""
+    words: dict[str | None, str] = {"better": "lower", "worse": "higher"}
+    arms = {
+        name: structs.replace(scores, verdict=words.get(scores.verdict, scores.verdict))
+        for name, scores in measure.arms.items()
+    }
+    return structs.replace(measure, arms=arms) if measure.split == "training" else measure
+
+
+def _reword_training_loss(results: Results) -> Results:
+    return structs.replace(results, measures=list(map(without_praise, results.measures)))
+
+
 def _without_what_does_not_apply(results: Json) -> Json:
     optional = ("identical_to", "chosen", "tuning", "steps_to_target", "titration")
     arms = [
@@ -280,12 +301,12 @@ def _without_what_does_not_apply(results: Json) -> Json:
     return results | {"arms": arms}
 
 
-RUN = Format("lightning-sdr run", 2, FinishedRun, "delete its folder, and that run trains again")
+RUN = Format("lightning-sdr run", 3, FinishedRun, "delete its folder, and that run trains again")
 RESULTS = Format(
     "lightning-sdr results",
-    2,
+    3,
     Results,
     "restore it, or compare again",
-    {1: _name_the_first_grid},
+    {1: _name_the_first_grid, 2: _reword_training_loss},
     _without_what_does_not_apply,
 )

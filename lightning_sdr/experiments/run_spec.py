@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, Self
@@ -24,17 +24,12 @@ TRAINER_OPTIONS: Json = {
     "strategy": "auto",
 }
 _LIGHTNING_DEFAULT_EPOCHS = 1000
+# Raise this in a release that changes what any run learns or scores: stored runs then train again.
+REVISION = 3
 
 
 def digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
-
-
-def _without_nulls(value: Any) -> Any:
-    # A release that adds an option whose default is None then keeps the stored runs.
-    if isinstance(value, Mapping):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return value
 
 
 @dataclass(frozen=True)
@@ -45,26 +40,28 @@ class Objects:
     data: Callable[[], Any] | None = None
     callbacks: tuple[Any, ...] = ()
     trainer: Json = field(default_factory=dict)
+    # The keyword arguments of each factory, under "model" and "data".
+    arguments: dict[str, Json] = field(default_factory=dict)
     # What the config names in `__main__`, which another process cannot import.
     definitions: Json = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class RunSpec:
-    """Everything that decides a run's weights. `code` fingerprints the classes and `objects`."""
+    """What decides a run's weights. `code` digests its classes and objects, which name `paths`."""
 
     config: Json
     objects: Objects = field(default_factory=Objects)
     code: str = ""
+    paths: list[str] = field(default_factory=list)
     dropout_off: bool = False
     seed: int = 0
 
     @cached_property
     def key(self) -> str:
-        config = _without_nulls(self.config)
-        config.pop("seed_everything", None)
-        config["trainer"] = {k: v for k, v in config["trainer"].items() if k not in TRAINER_OPTIONS}
-        return digest([config, self.code, self.dropout_off, self.seed])
+        trainer = self.config["trainer"] | TRAINER_OPTIONS
+        config = self.config | {"trainer": trainer, "seed_everything": None}
+        return digest([REVISION, config, self.code, self.dropout_off, self.seed])
 
     @property
     def unit(self) -> Unit:

@@ -9,9 +9,9 @@ from typing import Any, Generic, TypeVar
 
 import msgspec
 
-from lightning_sdr import _output
 from lightning_sdr._checks import check_version
 from lightning_sdr._errors import RefusalError
+from lightning_sdr._output import write_text
 
 Json = dict[str, Any]
 _Record = TypeVar("_Record")
@@ -38,10 +38,6 @@ def _lines(value: Any, depth: int) -> str:
     return msgspec.json.encode(value).decode()
 
 
-def write_text(path: Path, text: str) -> None:
-    _output.write_text(path, text, replace=True)
-
-
 @dataclass(frozen=True)
 class Format(Generic[_Record]):
     """One kind of file. `migrations[n]` turns a record of version n into one of version n + 1."""
@@ -58,7 +54,7 @@ class Format(Generic[_Record]):
         return {"format": self.name, "version": self.version} | self.tidy(fields)
 
     def write(self, path: Path, record: _Record) -> None:
-        write_text(path, _lines(self.contents(record), 2) + "\n")
+        write_text(path, _lines(self.contents(record), 2) + "\n", replace=True)
 
     def read(self, path: Path) -> _Record:
         try:

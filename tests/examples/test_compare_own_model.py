@@ -39,7 +39,7 @@ def test_a_users_encoder_goes_from_one_call_to_advice_and_their_folders_stay_as_
     assert users_files() == before
     assert done.results["baseline"] == "as is"
     assert list(done.verdicts) == ["no-dropout", "evolutional-dropout", "sdr", "sdr-sustained"]
-    assert done.results["arms"][3]["changes"]["sdr.sigma_init"] == 0
+    assert done.results["arms"][4]["changes"]["sdr.sigma_init"] == 0
     page = (done.directory / "report.html").read_text(encoding="utf-8")
     for said in ("validation acc", "no test_step", "trained weights"):
         assert said in done.advice

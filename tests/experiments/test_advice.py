@@ -83,6 +83,27 @@ def test_no_arm_is_advised_without_evidence(values, base, said):
     assert re.search(said, given.text)
 
 
+@pytest.mark.parametrize(
+    "arms",
+    [
+        {"ann": shifted(0.005, 0.01), "bob": shifted(0.001, 0.05), "cy": shifted(-0.1, 0.01)},
+        {"ann": shifted(0.0005, 1e-5), "bob": shifted(0.0002, 1e-5), "cy": shifted(-0.1, 0.01)},
+        {"ann": shifted(0.03, 0.001), "bob": shifted(0.05, 0.1), "cy": shifted(0.02, 0.001)},
+        {"ann": shifted(-0.1, 0.01), "bob": shifted(-0.2, 0.01), "cy": [None, *BASE[1:]]},
+    ],
+)
+def test_a_sentence_speaks_of_one_arm_and_has_that_arms_figure(arms):
+    judged = measure(arms)
+    (given,) = advice(judged)
+    for sentence in given.text.split(". "):
+        named = re.findall(r"\b(?:ann|bob|cy)\b", sentence)
+        assert len(named) <= 1
+        if "missed" in sentence:
+            assert f"up to {judged.arms[named[0]].interval[1]:.2g} " in sentence
+        if "too small" in sentence:
+            assert f", {judged.arms[named[0]].difference:.2g}," in sentence
+
+
 def test_the_narrowest_width_is_advised_on_first_with_what_it_costs_unrounded():
     gains = {("final", None): -0.02, ("bits", 4): 0, ("bits", 2): 0.1}
     measures = [

@@ -7,11 +7,13 @@ from pathlib import Path
 import pytest
 import torch
 
+from lightning_sdr import Rounding, WeightNoiseCallback
 from lightning_sdr.data import DigitsDataModule
 from lightning_sdr.experiments.metrics import bare_name, known_mode
 from lightning_sdr.experiments.plan.options import Options
 from lightning_sdr.experiments.plan.placement import place
 from lightning_sdr.experiments.plan.planning import make_plan
+from lightning_sdr.experiments.plan.usage import usage
 from lightning_sdr.models import LitMLP
 from lightning_sdr.recipes import resolve
 from tests.experiments import own_code
@@ -20,7 +22,7 @@ from tests.experiments.conftest import TASK
 
 def plan(config, **options):
     arms = make_plan({"config": config, **options}).arms
-    return {arm.name: [candidate.run for candidate in arm.candidates] for arm in arms}
+    return {name: [arm.run for arm in tried] for name, tried in arms.items()}
 
 
 def model(run):
@@ -52,7 +54,7 @@ def test_the_documented_file_states_a_whole_comparison_even_as_windows_saves_it(
     assert (made.name, made.seeds, made.question.bits) == ("study", [0, 1, 2], [4, 3])
     assert (made.config["trainer"]["max_epochs"], made.baseline) == (7, "none")
     assert made.config["data"]["init_args"]["label_noise"] == 0.3
-    none, _, sustained, adam = ([one.run for one in arm.candidates] for arm in made.arms)
+    none, _, sustained, adam = ([one.run for one in tried] for tried in made.arms.values())
     assert [model(run)["weight_decay"] for run in none] == [0.0001, 0.003]
     assert [run.config["sdr"]["noise_ratio"] for run in sustained] == [0.3, 0.6]
     assert adam[1].config["optimizer"]["init_args"]["lr"] == 0.003
@@ -61,12 +63,12 @@ def test_the_documented_file_states_a_whole_comparison_even_as_windows_saves_it(
 @pytest.mark.parametrize(
     ("model_class", "options", "expected"),
     [
-        (own_code.Regressor, {}, ["half_xavier", "reference", 0.3]),
-        (own_code.Pretrained, {}, [0, 0, 0.1]),
-        (own_code.Pretrained, {"pretrained": False}, ["half_xavier", "reference", 0.3]),
+        (own_code.Regressor, {}, ["reference", "reference", 0.3]),
+        (own_code.Pretrained, {}, ["reference", 0, 0.1]),
+        (own_code.Pretrained, {"pretrained": False}, ["reference", "reference", 0.3]),
     ],
 )
-def test_trained_weights_do_not_get_a_new_models_sigma(model_class, options, expected):
+def test_trained_weights_get_gentler_lasting_noise(model_class, options, expected):
     arms = plan(TASK | {"model": model_class}, metric="mse", **options)
     paper, lasting = (arms[name][0].config["sdr"] for name in ("sdr", "sdr-sustained"))
     assert [paper["sigma_init"], lasting["sigma_init"], lasting["noise_ratio"]] == expected
@@ -74,31 +76,71 @@ def test_trained_weights_do_not_get_a_new_models_sigma(model_class, options, exp
 
 def test_bits_add_an_arm_that_trains_for_them_unless_the_arms_are_named():
     made = make_plan({"config": "bn-comparison-cifar10", "bits": [4, 2], "group_size": 32})
-    (candidate,) = made.arms[-1].candidates
-    (callback,) = candidate.run.config["trainer"]["callbacks"]
-    rule = callback["init_args"]["rule"]["init_args"]
-    assert (made.arms[-1].name, list(rule["bits"]), rule["group_size"]) == ("rounding", [2, 4], 32)
+    (arm,) = made.arms["rounding"]
+    rule = arm.run.config["weight_noise"]["rule"]["init_args"]
+    assert (list(rule["bits"]), rule["group_size"], rule["grid"]) == ([2, 4], 32, "signed")
     assert list(plan("quickstart", arms=["sdr"], bits=[4])) == ["none", "sdr"]
 
 
 def test_the_advised_command_gives_the_arms_own_config():
     config = ["quickstart", {"model.hidden_sizes": [8]}, "--sdr.beta=0.2"]
     arms = ["sdr+dropout", "analog"]
-    for arm in make_plan({"config": config, "arms": arms, "bits": [3]}).arms:
-        (candidate,) = arm.candidates
-        program, command, *arguments = shlex.split(candidate.usage)
+    for (arm,) in make_plan({"config": config, "arms": arms, "bits": [3]}).arms.values():
+        program, command, *arguments = shlex.split(usage(arm))
         assert (program, command) == ("lightning-sdr", "fit")
-        assert resolve(arguments) == candidate.run.config
+        assert resolve(arguments) == arm.run.config
 
 
 def test_the_advised_rounding_trains_as_its_arm_but_is_evaluated_rounded():
     made = make_plan({"config": "bn-comparison-cifar10", "bits": [4, 2], "group_size": 32})
-    (candidate,) = made.arms[-1].candidates
-    (in_the_arm,) = candidate.run.config["trainer"]["callbacks"]
-    advised = resolve(shlex.split(candidate.usage)[2:])
-    assert not advised["trainer"]["callbacks"]
-    assert in_the_arm["init_args"]["exclude"]
-    assert advised["weight_noise"] == in_the_arm["init_args"] | {"evaluate_rounded": True}
+    (arm,) = made.arms["rounding"]
+    advised = resolve(shlex.split(usage(arm))[2:])
+    assert advised == arm.run.config
+    assert advised["weight_noise"]["exclude"]
+    assert advised["weight_noise"]["evaluate_rounded"]
+
+
+def test_the_rounding_arm_also_trains_for_frozen_weights_since_they_are_scored_rounded():
+    def partly_frozen():
+        model = own_code.Regressor()
+        model.network[0].requires_grad_(False)
+        return model
+
+    (run,) = plan(None, model=partly_frozen, metric="mse", arms=["rounding"], bits=[3])["rounding"]
+    assert run.config["weight_noise"]["frozen"]
+
+
+def test_bits_are_scored_on_the_grid_that_the_users_own_rounding_trains_for():
+    task = {"model": own_code.Regressor, "metric": "mse", "bits": [2]}
+    old, new = (WeightNoiseCallback(Rounding(2, grid=grid)) for grid in ("torchao", "signed"))
+    made = make_plan(task | {"trainer": {"callbacks": old}})
+    assert (made.question.grid, made.arms["rounding"][0].grids) == ("torchao", {"torchao"})
+    with pytest.raises(ValueError, match="new trains for the signed grid and old for torchao's"):
+        make_plan(task | {"arms": {"old": old, "new": new}})
+
+
+@pytest.mark.parametrize(
+    "task", [{"config": TASK}, {"model": own_code.Regressor}, {"model": own_code.Pretrained}]
+)
+def test_sdr_for_a_users_model_is_the_callback_with_its_defaults(task):
+    (arm,) = make_plan(task | {"metric": "mse", "arms": ["sdr"]}).arms["sdr"]
+    assert "callbacks = [StochasticDeltaRule()]" in usage(arm)
+
+
+def test_sdr_is_the_overlay_for_a_recipe_or_where_the_users_config_defines_it():
+    for config in (["densenet40-cifar10"], [TASK, "{overlays: {sdr: {sdr: {beta: 0.3}}}}"]):
+        (arm,) = make_plan({"config": config, "arms": ["sdr"]}).arms["sdr"]
+        assert arm.flags[-2:] == ["--config", "sdr"]
+
+
+@pytest.mark.parametrize("in_a_file", [True, False])
+def test_names_stay_as_they_are_spelled(in_a_file):
+    names = ["1e-2", "0.10", "010", "1_000", "1:30", "off", "on"]
+    arms = ", ".join(f"{name}: []" for name in names)
+    text = f"{{compare: {{name: 1e3, baseline: 0.10, arms: {{{arms}}}}}}}"
+    Path("study.yaml").write_text(text)
+    made = make_plan({"config": ["quickstart", "study.yaml" if in_a_file else text]})
+    assert (made.name, made.baseline, list(made.arms)) == ("1e3", "0.10", names)
 
 
 @pytest.mark.parametrize(
@@ -162,13 +204,13 @@ def test_our_model_without_a_recipe_is_taken_as_written():
         ("quickstart", {"seeds": 1000, "titrate": range(1, 9)}, "45,000 runs, and at most"),
         ("quickstart", {"group_size": 32}, "group_size needs bits"),
         ("quickstart", {"model": own_code.Regressor}, "not both"),
-        (["quickstart", "{compare: {arms: {off: [], on: [sdr]}}}"], {}, "put the name in quotes"),
-        (["quickstart", "{compare: {baseline: no}}"], {}, "put the name in quotes"),
+        (["quickstart", "{compare: {arms: {1e-2: [], 0.01: [sdr]}}}"], {}, "in quotes|duplicate"),
+        (["quickstart", "{compare: {baseline: no}}"], {}, "baseline must be one of .*got 'no'"),
         (["quickstart", "{compare: {jobs: 2}}"], {}, "jobs cannot stand in a config"),
         (["quickstart", {"trainer.num_nodes": 2}], {}, "one device.*--slurm"),
         ("quickstart", {"seeds": [1, 1]}, "distinct seeds"),
         ("quickstart", {"seeds": 2, "tuning_seeds": 3}, "tuning_seeds must be .* from 1 to 2"),
-        ("quickstart", {"bits": [1]}, "bits must be an integer from 2 to 24"),
+        ("quickstart", {"bits": [9]}, "bits must be an integer from 2 to 8"),
         ("quickstart", {"weight_noise": [-0.1]}, "weight_noise must be a finite number above 0"),
         ("quickstart", {"metric": "score"}, "--mode min or --mode max"),
         ("quickstart", {"name": "../up"}, "usable as a folder's name"),

@@ -26,6 +26,13 @@ def stored_model(done, **options):
     return model, json.loads((folder / "run.json").read_text())["history"]
 
 
+def round_by_hand(layer, bits, group_size):
+    """The signed grid: each group's weight of largest magnitude lands on the lowest level."""
+    groups, lowest = layer.weight.data.view(-1, group_size), -(2 ** (bits - 1))
+    scales = (groups.gather(1, groups.abs().argmax(1, keepdim=True)) / lowest).half().float()
+    groups.copy_((groups / scales).round().clamp(lowest, -lowest - 1) * scales)
+
+
 def error_on_test_data(model):
     points = Points(2, 32)
     return (model(points.inputs) - points.targets).square().mean().item()
@@ -59,7 +66,7 @@ def test_a_planted_gain_and_loss_get_their_verdicts_against_either_baseline(regr
     first = regress(**options)
     assert first.verdicts == {"fast": "better"}
     assert first.advice.startswith("Use fast. It lowers the test mse from")
-    assert measure(first, "training")["fast"]["verdict"] == "better"
+    assert measure(first, "training")["fast"]["verdict"] == "lower"
     slow, fast = first.results["arms"]
     assert fast["steps_to_target"] == {"values": [3, 3, 3], "median": 3}
     assert slow["changes"] == {"model.lr": 1e-5}
@@ -131,8 +138,8 @@ def test_robustness_is_scored_after_refreshing_batch_norm(regress):
     inputs = Points(0, 48).inputs
     model.norm.running_mean, model.norm.running_var = inputs.mean(0), inputs.var(0)
     refreshed = error_on_test_data(model)
-    ao = pytest.importorskip("torchao.quantization")
-    ao.quantize_(model, ao.IntxWeightOnlyConfig(torch.int3, ao.PerAxis(0)))
+    for layer in (model.network[0], model.network[3]):
+        round_by_hand(layer, 3, layer.in_features)
     scores = {c: measure(done, "test", c)["none"]["mean"] for c in ("refreshed", "bits")}
     # The variance within three shuffled batches is only near the whole set's.
     assert scores == pytest.approx(
@@ -144,17 +151,28 @@ def test_robustness_is_scored_after_refreshing_batch_norm(regress):
     assert measure(done, "validation", "bits")["none"]["mean"] != scores["bits"]
 
 
-def test_bits_are_scored_as_torchao_would_quantize_the_model(regress):
-    done = regress(arms=["rounding"], bits=[3], group_size=8)
+@pytest.mark.parametrize("grid", ["signed", pytest.param("torchao", marks=pytest.mark.slow)])
+def test_bits_are_scored_on_the_grid_that_is_trained_for(regress, grid):
+    flag = {"weight_noise.rule.grid": grid} if grid == "torchao" else {}
+    done = regress(flag, arms=["rounding"], bits=[3], group_size=8)
     assert "does not fit network.0.weight" in done.advice.replace("'", "")
     model, _ = stored_model(done)
-    ao = pytest.importorskip("torchao.quantization")
-    ao.quantize_(model.network[3], ao.IntxWeightOnlyConfig(torch.int3, ao.PerGroup(8)))
+    if grid == "signed":
+        round_by_hand(model.network[3], 3, 8)
+    else:
+        ao = pytest.importorskip("torchao.quantization")
+        ao.quantize_(model.network[3], ao.IntxWeightOnlyConfig(torch.int3, ao.PerGroup(8)))
     (rounded, _) = (m for m in done.results["measures"] if m["condition"] == "bits")
     assert rounded["arms"]["none"]["mean"] == pytest.approx(error_on_test_data(model), rel=1e-4)
-    assert (rounded["grid"], rounded["group_size"]) == ("torchao", 8)
+    assert (rounded["grid"], rounded["group_size"]) == (grid, 8)
     assert rounded["arms"]["rounding"]["difference"] != 0
     assert all(m["condition"] != "refreshed" for m in done.results["measures"])
+
+
+def test_the_rounding_arm_is_validated_at_its_exact_weights_like_the_others(regress):
+    done = regress(arms=["rounding"], bits=[2])
+    curve = done.results["arms"][1]["curves"]["val/mse"]["mean"]
+    assert curve[-1] == pytest.approx(measure(done, "validation")["rounding"]["mean"], rel=1e-3)
 
 
 def test_a_noisy_score_is_the_mean_over_different_draws(regress, monkeypatch):

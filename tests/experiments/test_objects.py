@@ -2,6 +2,7 @@
 
 import inspect
 import warnings
+from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,7 @@ from lightning.pytorch.callbacks import Callback, ModelCheckpoint, TQDMProgressB
 from lightning.pytorch.loggers import CSVLogger
 from torch.utils.data import DataLoader
 
-from lightning_sdr import RelativeNoise, Rounding, StochasticDeltaRule, WeightNoiseCallback
+from lightning_sdr import RelativeNoise, StochasticDeltaRule, WeightNoiseCallback
 from lightning_sdr.experiments import compare
 from lightning_sdr.experiments.plan.options import option_names
 from tests.experiments.own_code import Points, Regressor, Sums, Walker
@@ -48,10 +49,10 @@ def test_each_run_gets_a_fresh_copy_of_its_callbacks(with_objects):
 
 
 def test_the_advised_lines_make_the_arms_callback_again(with_objects):
-    noise = WeightNoiseCallback(RelativeNoise(0.25), exclude="*.bias")
-    done = with_objects(
-        arms={"own": [noise], "named": ["sdr", {"sdr.beta": 0.2}], "analog": "analog"}
-    )
+    noise = {"class_path": RelativeNoise, "init_args": {"ratio": 0.25}}
+    own = {"class_path": WeightNoiseCallback, "init_args": {"rule": noise, "exclude": "*.bias"}}
+    arms = {"own": {"trainer.callbacks+": own}, "named": ["sdr", {"sdr.beta": 0.2}]}
+    done = with_objects(arms=arms | {"analog": "analog"})
     pasted = {}
     for arm in done.results["arms"]:
         exec(arm["usage"], made := {})
@@ -61,11 +62,14 @@ def test_the_advised_lines_make_the_arms_callback_again(with_objects):
 
 
 def test_the_advised_lines_have_no_argument_that_the_user_does_not_need(with_objects):
-    arms = {"own": [WeightNoiseCallback(Rounding(bits=2))]}
-    (own,) = with_objects(arms=arms).results["arms"]
-    assert "[WeightNoiseCallback(rule=Rounding(bits=2))]" in own["usage"]
+    @dataclass
+    class Pause(Callback):
+        seconds: float
+
+    (own,) = with_objects(arms={"own": Pause(0.5)}).results["arms"]
+    assert "Pause(seconds=0.5)]" in own["usage"]
     named = with_objects(arms=["rounding"], bits=[3]).results["arms"][-1]
-    assert "[WeightNoiseCallback(rule=Rounding(bits=3))]" in named["usage"]
+    assert "[WeightNoiseCallback(rule=Rounding(bits=3, grid='signed'))]" in named["usage"]
 
 
 def test_a_warning_that_every_run_repeats_is_shown_once(with_objects):

@@ -4,33 +4,13 @@ import pytest
 import torch
 from torch import nn
 
-from lightning_sdr.experiments.run.perturbations import add_noise, round_to_bits
-
-
-@pytest.mark.parametrize("bits", [9, 12])
-@pytest.mark.parametrize(
-    ("make", "axis"),
-    [
-        (lambda: nn.Linear(30, 5), 0),
-        (lambda: nn.Conv2d(4, 6, 3), 0),
-        (lambda: nn.ConvTranspose2d(4, 6, 3), 1),
-    ],
-)
-def test_rounding_past_eight_bits_equals_torchs_own_per_channel_quantizer(make, axis, bits):
-    layer = make()
-    weight, bias = layer.weight.detach().clone(), layer.bias.detach().clone()
-    top = 2 ** (bits - 1) - 1
-    scales = weight.transpose(0, axis).flatten(1).abs().amax(1) / top
-    zeros = torch.zeros(len(scales), dtype=torch.int32)
-    round_to_bits(layer, bits, None)
-    expected = torch.fake_quantize_per_channel_affine(weight, scales, zeros, axis, -top, top)
-    torch.testing.assert_close(layer.weight, expected)
-    assert torch.equal(layer.bias, bias)
+from lightning_sdr.experiments.records import Probe
+from lightning_sdr.experiments.run.scoring import add_noise, round_to_bits
 
 
 def test_a_channel_of_zeros_stays_zero():
     layer = nn.Embedding(3, 4, padding_idx=0)
-    round_to_bits(layer, 9, None)
+    round_to_bits(layer, Probe("test", bits=3, grid="signed"))
     assert layer.weight[0].eq(0).all()
 
 

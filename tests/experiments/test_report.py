@@ -12,6 +12,7 @@ from rich.console import Console
 from lightning_sdr.experiments.records import RESULTS
 from lightning_sdr.experiments.report.page import comparison_page
 from lightning_sdr.experiments.report.spreadsheet import results_csv
+from lightning_sdr.experiments.report.tables import robustness_note
 from lightning_sdr.experiments.report.terminal import print_results
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "results-v1.json"
@@ -94,12 +95,31 @@ def test_the_first_format_names_its_grid_and_loses_the_tables_that_do_not_apply(
     assert "BatchNorm" not in text
 
 
+def with_todays_words(measure):
+    if measure["split"] != "training":
+        return measure
+    return json.loads(json.dumps(measure).replace("better", "lower").replace("worse", "higher"))
+
+
+def test_no_training_loss_is_called_better_or_worse():
+    stored = json.loads(FIXTURE.read_text())
+    (training,) = (one for one in stored["measures"] if one["split"] == "training")
+    training["arms"]["sdr"]["verdict"], training["arms"]["dropout"]["verdict"] = "better", "worse"
+    Path("results.json").write_text(json.dumps(stored))
+    print_results(RESULTS.read(Path("results.json")), Path(), Console(file=(text := io.StringIO())))
+    table = text.getvalue().partition("Final training loss")[2].partition("\n\n")[0]
+    assert {"lower", "higher"} <= {row.split()[-1] for row in table.splitlines()}
+    assert "better" not in table
+
+
 @pytest.mark.parametrize(
     "path", sorted(FIXTURE.parents[2].glob("results/*/results.json")), ids=lambda p: p.parent.name
 )
 def test_published_results_keep_every_verdict(path):
     written, read = json.loads(path.read_text()), RESULTS.contents(RESULTS.read(path))
-    assert [m["arms"] for m in read["measures"]] == [m["arms"] for m in written["measures"]]
+    assert read["measures"][0]["arms"] == written["measures"][0]["arms"]
+    expected = json.dumps([with_todays_words(measure)["arms"] for measure in written["measures"]])
+    assert [measure["arms"] for measure in read["measures"]] == json.loads(expected)
 
 
 @pytest.mark.parametrize(
@@ -121,6 +141,11 @@ def test_an_edited_file_is_named_with_its_field(old, new, field):
         RESULTS.read(Path("edited.json"))
 
 
-def test_the_second_format_is_read_whole():
-    path = FIXTURE.with_name("results-v2.json")
-    assert RESULTS.contents(RESULTS.read(path)) == json.loads(path.read_text(encoding="utf-8"))
+@pytest.mark.parametrize(("version", "grid"), [(2, "torchao"), (3, "signed")])
+def test_later_formats_are_read_whole_and_keep_the_name_of_their_grid(version, grid):
+    path = FIXTURE.with_name(f"results-v{version}.json")
+    written, read = json.loads(path.read_text(encoding="utf-8")), RESULTS.read(path)
+    written |= {"version": 3, "measures": list(map(with_todays_words, written["measures"]))}
+    assert RESULTS.contents(read) == written
+    assert {measure.grid for measure in read.measures} == {None, grid}
+    assert grid in robustness_note(read)

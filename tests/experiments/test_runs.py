@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 
+from lightning_sdr.experiments import run_spec
 from lightning_sdr.experiments.records import RUN, Probe
 from tests.experiments import own_code
 from tests.experiments.conftest import NOISY_ARMS, learned
@@ -24,6 +25,13 @@ def test_only_what_is_new_is_trained(regress, events):
     assert len(events("fit")) == 2
     regress("{seed_everything: 7, trainer: {enable_progress_bar: true}}", seeds=2, arms=["dropout"])
     assert len(events("fit")) == 4
+
+
+def test_a_new_revision_of_ours_trains_again(regress, events, monkeypatch):
+    regress()
+    monkeypatch.setattr(run_spec, "REVISION", run_spec.REVISION + 1)
+    regress()
+    assert len(events("fit")) == 2
 
 
 def test_a_changed_config_neither_reuses_nor_overwrites(regress, events):
@@ -109,9 +117,11 @@ def test_keeping_no_weights_leaves_those_that_were_kept_before(regress):
     assert torch.load(weights, weights_only=True)["last"]
 
 
-def test_a_run_stored_in_the_second_format_is_still_read():
-    finished = RUN.read(FIXTURES / "run-v2.json")
-    assert finished.metrics(Probe("test", bits=3, group_size=8)).keys() == {"loss", "accuracy"}
+@pytest.mark.parametrize(("version", "grid"), [(2, "torchao"), (3, "signed")])
+def test_a_run_stored_in_a_later_format_is_read_with_its_grid(version, grid):
+    finished = RUN.read(FIXTURES / f"run-v{version}.json")
+    probe = Probe("test", bits=3, group_size=8, grid=grid)
+    assert finished.metrics(probe).keys() == {"loss", "accuracy"}
 
 
 def test_a_run_stored_in_the_first_format_is_still_read():

@@ -7,7 +7,8 @@ from lightning.pytorch.callbacks import Callback
 from torch import nn
 
 from lightning_sdr.experiments import compare
-from lightning_sdr.experiments.run.perturbations import round_to_bits
+from lightning_sdr.experiments.records import Probe
+from lightning_sdr.experiments.run.scoring import round_to_bits
 from tests.data.stand_ins import write_image_folder
 from tests.experiments import own_code
 from tests.experiments.own_code import Walker
@@ -30,7 +31,9 @@ def test_scoring_sees_the_split_that_training_made(regress, events, every_stage)
 
 
 def test_a_frozen_batch_norm_is_not_measured_again(regress):
-    as_trained, *others = means_on_test_data(regress({"model": own_code.FrozenNorm}, bits=[16]))
+    as_trained, *others = means_on_test_data(
+        regress({"model": own_code.FrozenNorm}, weight_noise=[1e-6])
+    )
     assert others == pytest.approx([as_trained], rel=1e-3)
 
 
@@ -94,4 +97,4 @@ def test_a_folder_of_images_with_no_test_labels_is_judged_on_validation_data(no_
 
 def test_rounding_a_model_without_a_matrix_is_refused():
     with pytest.raises(ValueError, match="LayerNorm has none"):
-        round_to_bits(nn.LayerNorm(3), 4, None)
+        round_to_bits(nn.LayerNorm(3), Probe("test", bits=4))

@@ -1,1 +1,1 @@
-"""From a `Study` to `Results`: scores under each condition, intervals, verdicts and advice."""
+"""From the arms' outcomes to `Results`: scores, intervals, verdicts and advice."""

@@ -26,10 +26,6 @@ _SITUATIONS = {
 }
 
 
-def _listed(names: list[str]) -> str:
-    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
-
-
 def _usage(arm: ArmResult) -> str:
     """Results of the first version hold only the changes, which are flags of `fit`."""
     return arm.usage or shlex.join(as_arguments(list(arm.changes.items())))
@@ -96,14 +92,13 @@ class _Reading:
             f"{row.mean:.4g}, by {self._gain(name):.2g} (95% interval {low:.2g} to {high:.2g})"
             f"{self._cost(name)}."
         ]
-        if better[1:]:
-            sentences.append(f"{_listed(better[1:])} also beat {self._name}.")
-        sentences.extend(self._unproven_rival(name))
         main = self._results.measures[0]
         exact = main.arms[name]
         if self._measure is not main and exact.verdict == "worse" and exact.difference:
             loss = abs(exact.difference)
             sentences.append(f"With the final weights as they are it is worse, by {loss:.2g}.")
+        sentences += [f"{other} also beat {self._name}." for other in better[1:]]
+        sentences += self._unproven_rival(name)
         arm = next(arm for arm in self._results.arms if arm.name == name)
         return Advice(" ".join([*sentences, *self._harms()]), name, _usage(arm))
 
@@ -114,7 +109,8 @@ class _Reading:
             return []
         return [
             f"{rival} has a better mean, {self._others[rival].mean:.4g}, but was not shown to "
-            f"beat {self._name}; --baseline {shlex.quote(advised)} compares it with {advised}."
+            f"beat {self._name}.",
+            f"Add --baseline {shlex.quote(advised)} to judge the others against it.",
         ]
 
     def _cost(self, name: str) -> str:
@@ -146,13 +142,18 @@ class _Reading:
 
     def _harms(self) -> list[str]:
         found = [(self._with("worse"), "did worse"), (self._with("diverged"), "diverged")]
-        return [f"{_listed(names)} {what}." for names, what in found if names]
+        return [f"{name} {what}." for names, what in found for name in names]
 
     def _too_small(self) -> list[str]:
-        if not (names := self._with(TOO_SMALL)):
-            return []
-        largest = max(abs(self._gain(name)) for name in names)
-        return [f"For {_listed(names)} the difference, {largest:.2g}, is too small to matter."]
+        return [
+            f"For {name} the difference, {abs(self._gain(name)):.2g}, is too small to matter."
+            for name in self._with(TOO_SMALL)
+        ]
+
+    def _hidden_gain(self, name: str, reach: float) -> str:
+        if self._measure.mode == "max" and 0 < (self._base.mean or 0) <= 1 < reach:
+            return f"For {name}, with so few seeds, a gain of any size could have been missed."
+        return f"For {name}, a gain of up to {reach:.2g} could have been missed."
 
     def _missed(self) -> list[str]:
         """Say how large a gain may be hidden, and what would bring it out."""
@@ -162,22 +163,19 @@ class _Reading:
         reach = {name: self._gains(self._others[name])[1] for name in undecided}
         if not (hopeful := [name for name in undecided if reach[name] > negligible]):
             return ["Any gain that was missed is too small to matter, so more seeds will not help."]
-        most = max(reach.values())
-        missed = f"A gain of up to {most:.2g} could have been missed."
-        if self._measure.mode == "max" and 0 < (self._base.mean or 0) <= 1 < most:
-            missed = "With so few seeds, a gain of any size could have been missed."
-        name = max(hopeful, key=self._gain)
+        name, widest = max(hopeful, key=self._gain), max(hopeful, key=reach.__getitem__)
+        missed = [self._hidden_gain(one, reach[one]) for one in dict.fromkeys([widest, name])]
         differences = self._differences(name)
         if len(differences) < 2 or not (spread := statistics.stdev(differences)):
-            return [missed]
+            return missed
         # The gain that was seen, or else one as large as the seeds' spread that is not ruled out.
         seen = self._gain(name)
         sought = seen if seen > negligible else max(min(spread, reach[name] / 2), negligible)
         question = f"would settle whether {name} gains {sought:.2g}."
         seeds = seeds_to_detect(sought, spread, len(self._others), _MOST_SEEDS_ADVISED)
         if seeds is None:
-            return [missed, f"Not even {_MOST_SEEDS_ADVISED:,} seeds {question}"]
-        return [missed, f"About {max(seeds, len(differences) + 1)} seeds {question}"]
+            return [*missed, f"Not even {_MOST_SEEDS_ADVISED:,} seeds {question}"]
+        return [*missed, f"About {max(seeds, len(differences) + 1)} seeds {question}"]
 
 
 def advise(results: Results) -> list[Advice]:

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from typing import Any
 
 from lightning_sdr._errors import RefusalError
-from lightning_sdr._names import some_names
 from lightning_sdr.experiments.plan.changes import Change, parse_changes
 from lightning_sdr.experiments.plan.resolver import NO_DROPOUT, Resolver
 from lightning_sdr.experiments.plan.settings import Settings, as_name
@@ -14,15 +13,11 @@ from lightning_sdr.recipes.parser import METHODS
 CONTROL, AS_IS, ROUNDING, OWN_NOISE = "none", "as is", "rounding", "own-noise"
 MOST_ARMS = 50
 _USUAL_OVERLAYS = ("dropout", "evolutional-dropout", "sdr", "sdr-sustained")
-# A first σ that is sized for random weights would wipe out what trained ones know.
+# Noise that is sized for random weights would wipe out what trained ones know.
 _FOR_TRAINED_WEIGHTS: dict[str, dict[str, float]] = {
-    "sdr": {"sdr.sigma_init": 0.0},
     "sdr-reference": {"sdr.sigma_init": 0.0},
     "sdr-sustained": {"sdr.sigma_init": 0.0, "sdr.noise_ratio": 0.1},
 }
-# Below this rate, as in a BERT, multinomial masks are several times as noisy as the model's own.
-_LOW_RATE = 0.3
-_FOR_LOW_RATES = {"evolutional_dropout.sampler": "bernoulli"}
 
 
 def noisy_control(method: str) -> RefusalError:
@@ -38,51 +33,29 @@ def _usual_names(settings: Settings, resolver: Resolver) -> list[str]:
     if not resolver.has_factories:
         return names
     # The first arm has the model's own dropout, so the other side of that question is added.
-    if resolver.dropout_rates() != {}:
+    if resolver.inspect().dropout != {}:
         return [NO_DROPOUT if name == "dropout" else name for name in names]
     return [name for name in names if "dropout" not in name]
 
 
-def _rounding(settings: Settings, resolver: Resolver) -> list[Change]:
-    """Return the callback that trains for the widths that are scored, if there are any."""
-    bits = [width for width in settings.question.bits[::-1] if width <= 8]
-    if not bits:
-        return []
-    rule = {"bits": bits if len(bits) > 1 else bits[0], "group_size": settings.question.group_size}
-    arguments = {
-        "rule": {"class_path": "lightning_sdr.Rounding", "init_args": rule},
-        "exclude": exactly(resolver.uneven_weights()) or None,
-        # Every arm is validated, tuned and drawn at its exact weights.
-        "evaluate_rounded": False,
+def _unless_flagged(values: Mapping[str, object], resolver: Resolver) -> dict[str, object]:
+    return {key: value for key, value in values.items() if key not in dict(resolver.flags)}
+
+
+def rounding(settings: Settings, resolver: Resolver, grid: str = "signed") -> list[Any]:
+    """Return the arm, as a user would write it, that trains for the weights that are scored."""
+    bits, group_size = settings.question.bits[::-1], settings.question.group_size
+    rule = {"class_path": "lightning_sdr.Rounding", "init_args": {"bits": bits[0]}}
+    values = {
+        "rule.bits": bits if len(bits) > 1 else bits[0],
+        "rule.group_size": group_size,
+        "rule.grid": grid,
+        "exclude": group_size and exactly(resolver.inspect().uneven),
+        "frozen": resolver.is_own_model and resolver.inspect().has_frozen,
     }
-    callback = {"class_path": "lightning_sdr.WeightNoiseCallback", "init_args": arguments}
-    return [("trainer.callbacks+", callback)]
-
-
-def rounding_outside(change: Change) -> list[Change]:
-    """If `_rounding` made `change`, return it for a plain fit, which should evaluate rounded."""
-    match change:
-        case "trainer.callbacks+", {
-            "init_args": {
-                "rule": {"class_path": "lightning_sdr.Rounding", "init_args": rule},
-                "exclude": exclude,
-                "evaluate_rounded": False,
-                **others,
-            }
-        } if not others:
-            flags = {"rule": "Rounding", **{f"rule.{key}": rule[key] for key in rule}}
-            flags["exclude"] = exclude
-            return [(f"weight_noise.{key}", value) for key, value in flags.items() if value]
-    return []
-
-
-def _has_low_rates(resolver: Resolver) -> bool:
-    rates = resolver.dropout_rates() if resolver.has_factories else None
-    return bool(rates and min(rates.values()) < _LOW_RATE)
-
-
-def _unless_flagged(settings: Mapping[str, object], resolver: Resolver) -> dict[str, object]:
-    return {key: value for key, value in settings.items() if key not in dict(resolver.flags)}
+    flags = {f"weight_noise.{key}": value for key, value in values.items() if value}
+    start = ROUNDING if ROUNDING in settings.overlays else {"weight_noise": {"rule": rule}}
+    return [start, _unless_flagged(flags, resolver)]
 
 
 def _named_arms(
@@ -93,26 +66,21 @@ def _named_arms(
             raise noisy_control(method)
     known = settings.recipe_arms if isinstance(settings.recipe_arms, Mapping) else {}
     control = next(iter(known), AS_IS if resolver.has_factories else CONTROL)
-    rounding = _rounding(settings, resolver)
     arms: dict[str, Any] = {control: known.get(control)}
-    eased = []
     for name in names:
         if name in known or name in (CONTROL, control):
             arms[name] = known.get(name)
             continue
         arms[name] = []
         for part in name.split("+"):
-            arms[name].append(dict(rounding) if part == ROUNDING and rounding else part)
-            if part == "evolutional-dropout" and _has_low_rates(resolver):
-                arms[name].append(_unless_flagged(_FOR_LOW_RATES, resolver))
+            rounds = part == ROUNDING and settings.question.bits
+            arms[name] += rounding(settings, resolver) if rounds else [part]
             if part in _FOR_TRAINED_WEIGHTS and resolver.starts_trained():
                 arms[name].append(_unless_flagged(_FOR_TRAINED_WEIGHTS[part], resolver))
-                eased.append(name)
-    if eased:
-        notes.append(
-            f"The model starts from trained weights, so {' and '.join(dict.fromkeys(eased))} "
-            "got gentler noise than a new model would (the option pretrained decides this)."
-        )
+                notes.append(
+                    f"The model starts from trained weights, so {name} got gentler noise than a "
+                    "new model would (the option pretrained decides this)."
+                )
     return arms
 
 
@@ -123,9 +91,8 @@ def choose_arms(
     written: Any = settings.options.arms or _usual_names(settings, resolver)
     if isinstance(written, str | list | tuple):
         names = [written] if isinstance(written, str) else written
-        if all(isinstance(name, str | bool) for name in names):
-            names = [as_name("An arm's name", name) for name in names]
-            written = _named_arms(names, settings, resolver, notes)
+        if all(isinstance(name, str) for name in names):
+            written = _named_arms(list(names), settings, resolver, notes)
     if not isinstance(written, Mapping):
         raise RefusalError(f"arms must be a list of names or a mapping, got {written!r}.")
     if len(written) > MOST_ARMS:
@@ -134,12 +101,7 @@ def choose_arms(
         as_name("An arm's name", name): parse_changes(f"Arm {name!r}", arm)
         for name, arm in written.items()
     }
-    if uneven := resolver.uneven_weights():
-        notes.append(f"group_size does not fit {some_names(uneven)}, so those are not rounded.")
-    first = next(iter(arms.values()))
     if resolver.own_noise:
-        arms.setdefault(OWN_NOISE, first + resolver.own_noise)
+        arms.setdefault(OWN_NOISE, next(iter(arms.values())) + resolver.own_noise)
         notes.append(f"The noise among your Trainer's callbacks is only in the arm {OWN_NOISE}.")
-    if not settings.arms_are_given and (rounding := _rounding(settings, resolver)):
-        arms.setdefault(ROUNDING, first + rounding)
     return arms

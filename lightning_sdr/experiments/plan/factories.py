@@ -3,7 +3,6 @@
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from lightning.pytorch import LightningDataModule, Trainer
@@ -79,11 +78,11 @@ def read_factories(options: Options) -> tuple[list[Change], Objects]:
     )
 
 
-def _with_arguments(name: str, factory: Any, arguments: dict[str, Any]) -> Any:
+def _check_arguments(name: str, factory: Any, arguments: dict[str, Any]) -> None:
     if factory is None:
         if arguments:
             raise RefusalError(f"{name}.{min(arguments)} is set, but there is no {name} factory.")
-        return None
+        return
     try:
         inspect.signature(factory).bind(**arguments)
     except TypeError as error:
@@ -91,7 +90,6 @@ def _with_arguments(name: str, factory: Any, arguments: dict[str, Any]) -> Any:
             f"The {name} factory is called with the arguments {arguments}, but {error}; a key "
             f"such as {name}.lr needs a factory such as `lambda lr=0.1: ...`."
         ) from None
-    return partial(factory, **arguments) if arguments else factory
 
 
 def take_objects(changes: list[Change], shared: Objects) -> tuple[list[Change], Objects]:
@@ -114,5 +112,6 @@ def take_objects(changes: list[Change], shared: Objects) -> tuple[list[Change], 
             arguments[owner][argument] = value
         else:
             factories[owner] = _checked(owner, value)
-    called = {name: _with_arguments(name, factories[name], arguments[name]) for name in factories}
-    return rest, replace(objects, **called)
+    for name, factory in factories.items():
+        _check_arguments(name, factory, arguments[name])
+    return rest, replace(objects, **factories, arguments=arguments)

@@ -75,7 +75,7 @@ class Options:
     )
     bits: Sequence[int] = _option(
         (),
-        "Also score with weights rounded to these widths, and add an arm that trains for them.",
+        "Also score at these widths, of 2 to 8 bits, and add an arm that trains for them.",
         nargs="+",
         type=int,
     )

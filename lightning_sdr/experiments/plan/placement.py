@@ -4,6 +4,7 @@ import os
 import shutil
 from collections.abc import Mapping
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -33,6 +34,20 @@ def _asked_for(devices: Any) -> list[int] | None:
     raise RefusalError(f"trainer.devices must be auto, a count or GPU indices, got {devices!r}.")
 
 
+def _gpu_requests(parameters: Json) -> Json:
+    """Return the parameters that ask for GPUs, which `mem_per_gpu` or a `gres` of disk do not."""
+    keys = ("gpus", "num_gpus", "gpus_per_node", "gpus_per_task", "gpus_per_socket")
+    requests = {key: parameters[key] for key in keys if key in parameters}
+    gres = [one for one in str(parameters.get("gres")).split(",") if one.split(":")[0] == "gpu"]
+    return requests | ({"gres": ",".join(gres)} if gres else {})
+
+
+def _count(request: object) -> int:
+    """Read a number, or Slurm's `a100:2,v100`."""
+    ends = (one.rpartition(":")[2] for one in str(request).split(","))
+    return sum(int(end) if end.isdecimal() else 1 for end in ends)
+
+
 def _slurm(given: object, accelerator: object, threads: int) -> Json:
     if given is not True and not isinstance(given, Mapping):
         raise RefusalError(f"slurm must be true, or a mapping of its parameters, got {given!r}.")
@@ -41,16 +56,26 @@ def _slurm(given: object, accelerator: object, threads: int) -> Json:
     for command in ("sbatch", "squeue", "srun"):
         if shutil.which(command) is None:
             raise RefusalError(f"slurm needs the {command} command; run this on a login node.")
-    own = dict(given) if isinstance(given, Mapping) else {}
-    for key in ("nodes", "ntasks_per_node", "gpus_per_node", "gpus_per_task"):
-        if own.get(key, 1) not in (0, 1):
-            raise RefusalError(
-                f"Each run has one task and one GPU, but slurm's {key} is {own[key]}."
-            )
+    own = {} if given is True else {k: v for k, v in dict(given).items() if v is not None}
+    if not isinstance(more := own.get("additional_parameters", {}), Mapping):
+        raise RefusalError(f"slurm's additional_parameters must be a mapping, got {more!r}.")
+    every = own | {str(key).replace("-", "_"): value for key, value in more.items()}
+    gpus = _gpu_requests(every)
+    for key, value in every.items():
+        if (
+            key in ("nodes", "ntasks", "ntasks_per_node", *gpus)
+            and _count(gpus.get(key, value)) > 1
+        ):
+            raise RefusalError(f"Each run has one task and one GPU, but slurm's {key} is {value}.")
     # The time is in minutes. A job that runs out of it is queued again, and continues.
-    usual: Json = {"job_name": "lightning-sdr", "time": 60, "cpus_per_task": threads}
-    if accelerator in _GPU and not any("gpu" in key or key == "gres" for key in own):
-        usual["gpus_per_node"] = 1
+    usual: Json = {"job_name": "lightning-sdr", "time": 60}
+    if "cpus_per_gpu" not in every:  # Slurm takes only one of the two.
+        usual["cpus_per_task"] = threads
+    # Parameters for each GPU say that one is wanted, whatever the accelerator.
+    if not gpus and (accelerator in _GPU or {"mem_per_gpu", "cpus_per_gpu"} & set(every)):
+        usual["gpus_per_task" if "cpus_per_gpu" in every else "gpus_per_node"] = 1
+    if "gpus_per_task" in usual | own:
+        usual["ntasks_per_node"] = 1
     check_integer("slurm's time, in minutes,", (usual | own)["time"], 3)
     return usual | own
 
@@ -88,4 +113,8 @@ def place(options: Options, trainer: Json, notes: list[str]) -> Placement:
             f"of the data's size. trainer.accumulate_grad_batches={count} gives {count} devices' "
             "step."
         )
-    return Placement(jobs or (0 if slurm else len(gpus) or 1), gpus, threads, slurm)
+    if not isinstance(options.output, str | os.PathLike) or "://" in str(options.output):
+        raise RefusalError(f"output must be a local folder, got {options.output!r}.")
+    jobs = jobs or (0 if slurm else len(gpus) or 1)
+    output = Path(options.output).expanduser()
+    return Placement(jobs, gpus, threads, slurm, output, bool(options.keep_weights))

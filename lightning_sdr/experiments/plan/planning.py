@@ -1,23 +1,33 @@
 """Putting a `Plan` together, and refusing one that is unfair or too large."""
 
-import os
 from collections.abc import Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from lightning_sdr._checks import check_choice
 from lightning_sdr._errors import RefusalError
-from lightning_sdr.experiments.plan.arms import CONTROL, choose_arms, noisy_control
-from lightning_sdr.experiments.plan.changes import Change, check_grid_size, grid_points
+from lightning_sdr._names import some_names
+from lightning_sdr.experiments.plan.arms import (
+    CONTROL,
+    ROUNDING,
+    choose_arms,
+    noisy_control,
+    rounding,
+)
+from lightning_sdr.experiments.plan.changes import (
+    Change,
+    check_grid_size,
+    grid_points,
+    parse_changes,
+)
 from lightning_sdr.experiments.plan.placement import place
 from lightning_sdr.experiments.plan.resolver import Resolver
 from lightning_sdr.experiments.plan.settings import Settings, as_name, gather
-from lightning_sdr.experiments.plan.usage import differences, shown, usage
-from lightning_sdr.experiments.records import Arm, Candidate, Plan
+from lightning_sdr.experiments.records import Arm, Grid, Plan
 from lightning_sdr.experiments.stored import Json
 
 MOST_RUNS = 20_000
+Arms = dict[str, list[Arm]]
 
 
 def _points(name: str, shared: object, own: object) -> list[Json]:
@@ -29,8 +39,7 @@ def _points(name: str, shared: object, own: object) -> list[Json]:
     return [common | point for common in shared_points for point in own_points]
 
 
-def _check_sizes(points: dict[str, list[Json]], settings: Settings) -> None:
-    sizes = {name: len(tried) for name, tried in points.items()}
+def _check_sizes(sizes: dict[str, int], settings: Settings) -> None:
     if len(set(sizes.values())) > 1:
         listed = ", ".join(f"{name} {size}" for name, size in sizes.items())
         raise RefusalError(f"Every arm must be tuned over equally many settings, got {listed}.")
@@ -43,17 +52,18 @@ def _check_sizes(points: dict[str, list[Json]], settings: Settings) -> None:
         )
 
 
-def _candidate(changes: list[Change], point: Json, shared: Json, resolver: Resolver) -> Candidate:
-    changes = [*(change for change in changes if change[0] != "grid"), *point.items()]
-    run, stack = resolver.run(changes, list(shared.items()))
-    for key in ("devices", "num_nodes"):
-        if run.config["trainer"].get(key) != resolver.config["trainer"].get(key):
-            raise RefusalError(f"compare trains each run on one device; no arm may set {key}.")
-    changed = differences(run, changes, resolver)
-    return Candidate(shown(point), run, changed, usage(run, stack, changed, resolver))
+def _rounding_grid(arms: Arms) -> Grid:
+    """Every arm is scored on one grid, which must be the one that any of them trains for."""
+    trainers = {grid: name for name in arms for arm in arms[name] for grid in arm.grids}
+    if len(trainers) > 1:
+        raise RefusalError(
+            f"bits scores all arms on one grid, but {trainers['signed']} trains for the signed "
+            f"grid and {trainers['torchao']} for torchao's; give every Rounding the same grid."
+        )
+    return next(iter(trainers), "signed")
 
 
-def _arms(settings: Settings, resolver: Resolver, notes: list[str]) -> dict[str, Arm]:
+def _arms(settings: Settings, resolver: Resolver, notes: list[str]) -> Arms:
     grid = settings.options.grid
     shared_points = grid_points("grid", grid)
     for key in {key for point in shared_points for key in point}:
@@ -64,77 +74,83 @@ def _arms(settings: Settings, resolver: Resolver, notes: list[str]) -> dict[str,
             )
     written = choose_arms(settings, resolver, notes)
     points = {name: _points(name, grid, dict(arm).get("grid")) for name, arm in written.items()}
-    _check_sizes(points, settings)
+    first = next(iter(written))
+    if settings.question.bits and not settings.arms_are_given:
+        points.setdefault(ROUNDING, points[first])
+    _check_sizes({name: len(tried) for name, tried in points.items()}, settings)
 
     def shared(point: Json) -> Json:
         return next((one for one in shared_points if one.items() <= point.items()), {})
 
-    arms = {
-        name: Arm(name, [_candidate(arm, point, shared(point), resolver) for point in points[name]])
-        for name, arm in written.items()
-    }
-    for candidate in arms[CONTROL].candidates if CONTROL in arms else []:
-        if method := resolver.noise_in(candidate.run):
+    def at_each_point(name: str, changes: list[Change]) -> list[Arm]:
+        return [resolver.arm(name, changes, point, shared(point)) for point in points[name]]
+
+    arms = {name: at_each_point(name, changes) for name, changes in written.items()}
+    if ROUNDING in points and ROUNDING not in arms:
+        added = parse_changes(ROUNDING, rounding(settings, resolver, _rounding_grid(arms)))
+        arms[ROUNDING] = at_each_point(ROUNDING, written[first] + added)
+    for arm in arms.get(CONTROL, []):
+        if method := resolver.noise_in(arm.run):
             raise noisy_control(method)
     for key in resolver.unused_flags:
         raise RefusalError(f"--{key} would change nothing: no arm uses that method.")
-    return arms
-
-
-def _marking_twins(arms: dict[str, Arm], baseline: str) -> list[Arm]:
-    originals: dict[frozenset[str], str] = {}
-    marked = dict(arms)
-    for name in sorted(arms, key=lambda name: name != baseline):
-        keys = frozenset(candidate.run.key for candidate in arms[name].candidates)
-        if (original := originals.setdefault(keys, name)) != name:
-            marked[name] = replace(arms[name], identical_to=original)
-    return list(marked.values())
-
-
-def _output(output: Any) -> Path:
-    if not isinstance(output, str | os.PathLike) or "://" in str(output):
-        raise RefusalError(f"output must be a local folder, got {output!r}.")
-    return Path(output).expanduser()
-
-
-def _shown_config(resolver: Resolver) -> Json:
-    if not resolver.has_factories:
-        return resolver.config
-    data = None if resolver.objects.data is None else "your factory"
-    return resolver.config | {"model": "your factory", "data": data}
-
-
-def make_plan(given: Mapping[str, Any]) -> Plan:
-    """`given` holds the fields of `Options` that the user set."""
-    settings = gather(given)
-    options, resolver = settings.options, Resolver(settings)
-    notes: list[str] = []
-    placement = place(options, resolver.config["trainer"], notes)
-    arms = _arms(settings, resolver, notes)
-    baseline = next(iter(arms)) if options.baseline is None else options.baseline
-    check_choice("baseline", baseline := as_name("baseline", baseline), arms)
-    for run in (candidate.run for arm in arms.values() for candidate in arm.candidates):
+    for run in (arm.run for tried in arms.values() for arm in tried):
         if settings.titrate and settings.titrate[-1] >= run.length:
             raise RefusalError(
                 f"titrate takes lengths below the full run's {run.length} {run.unit}, "
                 f"got {settings.titrate[-1]}."
             )
-    for arm in arms.values() if not settings.question.bits else []:
-        if "Rounding" in str(arm.candidates[0].changes):
-            notes.append(
-                f"{arm.name} trains for rounded weights, but without bits none are scored."
-            )
+    return arms
+
+
+def _twins(arms: Arms, baseline: str) -> dict[str, str]:
+    originals: dict[frozenset[str], str] = {}
+    twins = {
+        name: originals.setdefault(frozenset(arm.run.key for arm in arms[name]), name)
+        for name in sorted(arms, key=lambda name: name != baseline)
+    }
+    return {name: original for name, original in twins.items() if name != original}
+
+
+def _cautions(arms: Arms, settings: Settings, resolver: Resolver) -> list[str]:
+    notes = [
+        f"{name} trains for rounded weights, but without bits none are scored."
+        for name, (arm, *_) in arms.items()
+        if arm.grids and not settings.question.bits
+    ]
+    if settings.question.group_size and (uneven := resolver.inspect().uneven):
+        notes.append(f"group_size does not fit {some_names(uneven)}, so those are not rounded.")
+    if problems := [one.problem for one in resolver.identities if one.problem]:
+        notes.append(f"Your code holds what cannot be stored ({problems[0]}), so no run is reused.")
+    return notes
+
+
+def make_plan(given: Mapping[str, Any]) -> Plan:
+    """`given` holds the fields of `Options` that the user set."""
+    settings = gather(given)
+    options, question, resolver = settings.options, settings.question, Resolver(settings)
+    notes: list[str] = []
+    placement = place(options, resolver.config["trainer"], notes)
+    arms = _arms(settings, resolver, notes)
+    baseline = next(iter(arms)) if options.baseline is None else options.baseline
+    check_choice("baseline", baseline := as_name("baseline", baseline), arms)
+    tuned = len(arms[baseline]) > 1
+    factories = [key for key in ("model", "data") if getattr(resolver.objects, key)]
     return Plan(
         name=settings.name,
-        config=_shown_config(resolver),
-        arms=_marking_twins(arms, baseline),
+        config=resolver.config | dict.fromkeys(factories, "your factory"),
+        arms=arms,
+        twins=_twins(arms, baseline),
         baseline=baseline,
         seeds=settings.seeds,
         tuning_seeds=options.tuning_seeds,
         titrate=settings.titrate,
-        question=settings.question,
+        question=replace(
+            question,
+            grid=_rounding_grid(arms) if question.bits else question.grid,
+            needs_validation=question.needs_validation or tuned,
+        ),
         placement=placement,
-        output=_output(options.output),
-        keep_weights=bool(options.keep_weights),
-        notes=notes,
+        notes=notes + _cautions(arms, settings, resolver),
+        empty_lists=[one for identity in resolver.identities for one in identity.empty_lists],
     )

@@ -1,18 +1,27 @@
-"""From an arm's changes to the run that they describe, with no noise leaking into other arms."""
+"""From an arm's changes to the `Arm`, with no noise leaking into the others."""
 
+# Unlike pathlib, os.path takes any text without raising.
+# ruff: noqa: PTH111, PTH112
+
+import sys
 from dataclasses import replace
+from os.path import exists, expanduser, isdir, normpath
+from pathlib import Path
 from pkgutil import resolve_name
+from types import FunctionType
 from typing import Any
 
 from lightning.pytorch.callbacks import ModelSummary, ProgressBar
 
+from lightning_sdr import Rounding, WeightNoiseCallback
 from lightning_sdr._errors import RefusalError
-from lightning_sdr.experiments.building import NOISE_CALLBACKS
-from lightning_sdr.experiments.plan.changes import CALLBACK, Change, as_arguments
+from lightning_sdr.experiments.building import NOISE_CALLBACKS, build_run
+from lightning_sdr.experiments.plan.changes import CALLBACK, Change, as_arguments, flatten
 from lightning_sdr.experiments.plan.factories import take_objects
-from lightning_sdr.experiments.plan.fingerprint import fingerprint, named_code
+from lightning_sdr.experiments.plan.identity import Identity, identify, strings
 from lightning_sdr.experiments.plan.inspection import Inspection, inspect_model, is_pretrained
 from lightning_sdr.experiments.plan.settings import Settings
+from lightning_sdr.experiments.records import Arm, Grid
 from lightning_sdr.experiments.run_spec import Objects, RunSpec, digest
 from lightning_sdr.experiments.stored import Json
 from lightning_sdr.recipes import resolve
@@ -32,12 +41,13 @@ def _uses(config: Json, key: str) -> bool:
     return config.get(key.partition(".")[0]) is not None
 
 
-def _is_one_of(spec: Json, kinds: tuple[type, ...]) -> bool:
-    named = resolve_name(spec["class_path"])
-    return isinstance(named, type) and issubclass(named, kinds)
+def _is_a(callback: Any, kinds: tuple[type, ...]) -> bool:
+    """`callback` is an object, or a config's entry for one."""
+    kind = resolve_name(callback["class_path"]) if isinstance(callback, dict) else type(callback)
+    return isinstance(kind, type) and issubclass(kind, kinds)
 
 
-def configured_callbacks(config: Json) -> list[Json]:
+def _configured_callbacks(config: Json) -> list[Json]:
     callbacks = config["trainer"].get("callbacks") or []
     return callbacks if isinstance(callbacks, list) else [callbacks]
 
@@ -50,12 +60,49 @@ def _resolve(changes: list[Change]) -> Json:
             "compare takes no ckpt_path: it resumes by itself, and a model that starts from "
             "trained weights loads them in its constructor."
         )
-    callbacks = configured_callbacks(config)
-    kept = [spec for spec in callbacks if not _is_one_of(spec, (ProgressBar, ModelSummary))]
+    callbacks = _configured_callbacks(config)
+    kept = [spec for spec in callbacks if not _is_a(spec, (ProgressBar, ModelSummary))]
     return config | {"trainer": config["trainer"] | {"callbacks": kept or None}}
 
 
+def _named_code(config: Json) -> dict[str, Any]:
+    """Return the classes and functions that a resolved config names, which loaded them."""
+    places = {path: path.rpartition(".") for path in strings(config)}
+    found = {path: getattr(sys.modules.get(m), name, None) for path, (m, _, name) in places.items()}
+    return {path: code for path, code in found.items() if isinstance(code, type | FunctionType)}
+
+
+def _named_paths(config: Json, words: set[str]) -> list[str]:
+    for section in filter(None, (config["model"], config["data"])):
+        # Ours list the folders that they read, and their `root` may hold other data sets.
+        ours = is_ours(section["class_path"])
+        words = words | {
+            word for word in strings(section) if not (ours and isdir(expanduser(word)))
+        }
+    paths = set(filter(exists, (normpath(expanduser(word)) for word in words)))
+    # Whatever holds the working directory holds logs and scripts too.
+    return sorted(path for path in paths if not Path.cwd().is_relative_to(Path(path).resolve()))
+
+
+def _grid(rule: Any) -> Any:
+    """Return the grid of a `Rounding`, which is an object or a config's entry for one."""
+    if isinstance(rule, dict):
+        return rule.get("init_args", {}).get("bits") and rule["init_args"].get("grid")
+    return isinstance(rule, Rounding) and rule.bits and rule.grid
+
+
+def _grids(config: Json, callbacks: list[Any]) -> set[Grid]:
+    rules = [
+        one.get("init_args", {}).get("rule") if isinstance(one, dict) else one.rule
+        for one in callbacks
+        if _is_a(one, (WeightNoiseCallback,))
+    ]
+    return set(filter(None, map(_grid, [*rules, config.get("weight_noise", {}).get("rule")])))
+
+
 class Resolver:
+    """`config` and `objects` are what all the arms share."""
+
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         if "seed_everything" in dict(settings.base):
@@ -66,24 +113,23 @@ class Resolver:
         self.flags = [change for change in settings.base if self._is_method_key(change[0])]
         self.unused_flags = {key for key, _ in self.flags}
         self._base = [change for change in settings.base if not self._is_method_key(change[0])]
-        self.config = _resolve(self._base)
-        self.objects = settings.objects
+        self.config, self.objects = _resolve(self._base), settings.objects
+        self.is_own_model = not is_ours(self.config["model"]["class_path"])
         self.own_noise = self._set_own_noise_aside()
         self._inspections: dict[str, Inspection] = {}
-        self._fingerprints: dict[int, tuple[object, str]] = {}
+        self._identities: dict[int, tuple[object, Identity]] = {}
 
     def _set_own_noise_aside(self) -> list[Change]:
         """Take noise out of the Trainer's callbacks, and return the changes that put it back."""
-        specs, objects = configured_callbacks(self.config), self.objects.callbacks
-        noisy = [spec for spec in specs if _is_one_of(spec, NOISE_CALLBACKS)]
-        if noisy:
+        specs, objects = _configured_callbacks(self.config), self.objects.callbacks
+        if noisy := [spec for spec in specs if _is_a(spec, NOISE_CALLBACKS)]:
             self._base.append(("trainer.callbacks", [spec for spec in specs if spec not in noisy]))
             self.config = _resolve(self._base)
-        quiet = tuple(one for one in objects if not isinstance(one, NOISE_CALLBACKS))
+        quiet = tuple(one for one in objects if not _is_a(one, NOISE_CALLBACKS))
         self.objects = replace(self.objects, callbacks=quiet)
         return [
             *(("trainer.callbacks+", spec) for spec in noisy),
-            *((CALLBACK, one) for one in objects if isinstance(one, NOISE_CALLBACKS)),
+            *((CALLBACK, one) for one in objects if _is_a(one, NOISE_CALLBACKS)),
         ]
 
     def _is_method_key(self, key: str) -> bool:
@@ -99,79 +145,92 @@ class Resolver:
         keys = [*METHODS, *([_RATE_KEYS[0]] if known_rate and not run.dropout_off else [])]
         return next((key for key in keys if _uses(run.config, key)), None)
 
-    def dropout_rates(self) -> dict[str, float] | None:
-        return self._inspect(self.config, self.objects).dropout
-
-    def uneven_weights(self) -> list[str]:
-        grouped = self._settings.question.group_size is not None
-        return self._inspect(self.config, self.objects).uneven if grouped else []
-
     def starts_trained(self) -> bool:
         if self._settings.options.pretrained is not None:
             return self._settings.options.pretrained
-        if is_ours(self.config["model"]["class_path"]):
-            return False
-        return is_pretrained(*(self._inspect(self.config, self.objects, seed) for seed in (0, 1)))
+        return self.is_own_model and is_pretrained(self.inspect(), self.inspect(seed=1))
 
-    def run(self, changes: list[Change], shared: list[Change]) -> tuple[RunSpec, list[Change]]:
-        """Return the run, and the arguments of `fit` that give its config.
+    def arm(self, name: str, written: list[Change], point: Json, shared: Json) -> Arm:
+        """`shared` is the part of the grid's `point` that the other arms get too."""
+        written = [*(change for change in written if change[0] != "grid"), *point.items()]
+        changes, objects = take_objects(written, self.objects)
+        config, stack = self._configure(changes)
+        for key in ("devices", "num_nodes"):
+            if config["trainer"].get(key) != self.config["trainer"].get(key):
+                raise RefusalError(f"compare trains each run on one device; no arm may set {key}.")
+        dropout_off = _NO_DROPOUT in changes
+        if self.model_as_written and not self.has_factories:
+            config, unwanted = self._settle_dropout(config, _DROPOUT in changes, shared)
+            dropout_off |= unwanted
+        usual, common = flatten(self.config), _configured_callbacks(self.config)
+        changed = {key: value for key, value in flatten(config).items() if value != usual.get(key)}
+        if self.has_factories:
+            changed |= {k: v for k, v in written if k.partition(".")[0] in ("model", "data")}
+        added = [spec for spec in _configured_callbacks(config) if spec not in common]
+        if added := added + list(objects.callbacks[len(self.objects.callbacks) :]):
+            changed.pop("trainer.callbacks", None)
+        run = self._run(config, objects, dropout_off)
+        return Arm(name, point, run, as_arguments(stack), changed, added, _grids(config, added))
 
-        `shared` are those of the changes that the other arms get too.
-        """
-        changes, objects = take_objects(changes, self.objects)
-        wants_dropout, wants_none = _DROPOUT in changes, _NO_DROPOUT in changes
+    def _configure(self, changes: list[Change]) -> tuple[Json, list[Change]]:
+        """Return the arm's config, and the changes with which `fit` gets it."""
         ours_to_read = [_NO_DROPOUT, *[_DROPOUT] * self.model_as_written]
         changes = [change for change in changes if change not in ours_to_read]
+        if self.is_own_model and not self._settings.defines_sdr:
+            # The overlay is the paper's setting, but a user will write StochasticDeltaRule().
+            changes = [("sdr", {}) if one == ("config", "sdr") else one for one in changes]
         stack = self._base + changes
         config = _resolve(stack) if changes else self.config
         if flags := [flag for flag in self.flags if _uses(config, flag[0])]:
             self.unused_flags -= {key for key, _ in flags}
             # They go behind the arm's overlays, but its own overrides win.
-            stack += flags + [change for change in changes if self._is_method_key(change[0])]
+            stack += flags + [
+                one for one in changes if one[1] != {} and self._is_method_key(one[0])
+            ]
             config = _resolve(stack)
-        dropout_off = wants_none
-        if self.model_as_written and not self.has_factories:
-            config, unwanted = self._settle_dropout(config, wants_dropout, shared)
-            dropout_off |= unwanted
-        named = named_code(config)
+        return config, stack
+
+    def _run(self, config: Json, objects: Objects, dropout_off: bool) -> RunSpec:
+        named = _named_code(config)
         in_main = [path.split(".")[1] for path in named if path.startswith("__main__.")]
         objects = replace(objects, definitions={n: resolve_name(f"__main__.{n}") for n in in_main})
-        methods = [method for key, method in METHODS.items() if config.get(key) is not None]
-        parts = [*named.values(), *methods, objects.model, objects.data, *objects.callbacks]
-        code = digest([self._fingerprint(part) for part in [*parts, objects.trainer]])
-        return RunSpec(config, objects, code, dropout_off), stack
+        parts = [*named.values(), objects.model, objects.data, *objects.callbacks]
+        found = [self._identify(part) for part in [*parts, objects.trainer, objects.arguments]]
+        paths = _named_paths(config, set().union(*(identity.words for identity in found)))
+        code = digest([identity.digest for identity in found])
+        return RunSpec(config, objects, code, paths, dropout_off)
 
-    def _fingerprint(self, part: Any) -> str:
+    def _identify(self, part: Any) -> Identity:
         # Taken once: a factory may hold a whole data set, and calling it may change its state.
-        if id(part) not in self._fingerprints:
-            inner = getattr(part, "func", None) if hasattr(part, "keywords") else None
-            whole = (self._fingerprint(inner), part.args, part.keywords) if inner else part
-            self._fingerprints[id(part)] = part, fingerprint(whole)
-        return self._fingerprints[id(part)][1]
+        if id(part) not in self._identities:
+            self._identities[id(part)] = part, identify(part)
+        return self._identities[id(part)][1]
 
-    def _settle_dropout(
-        self, config: Json, wanted: bool, shared: list[Change]
-    ) -> tuple[Json, bool]:
+    @property
+    def identities(self) -> list[Identity]:
+        return [identity for _, identity in self._identities.values()]
+
+    def _settle_dropout(self, config: Json, wanted: bool, shared: Json) -> tuple[Json, bool]:
         """Drop a callback with nothing to replace, and say if a user's dropout must go off."""
-        rates = self._inspect(config, self.objects).dropout
-        evolutional = config["evolutional_dropout"]
+        rates, evolutional = self.inspect(config).dropout, config["evolutional_dropout"]
         if rates == {}:
             idle = evolutional is not None and evolutional.get("p") is None
             return config | ({"evolutional_dropout": None} if idle else {}), False
         replaces_layers = evolutional is not None and not evolutional.get("after")
-        common = _resolve(self._base + shared) if shared else self.config
-        written = self._inspect(common, self.objects).dropout or {}
+        common = _resolve([*self._base, *shared.items()]) if shared else self.config
+        written = self.inspect(common).dropout or {}
         sets_its_own = any(
             rate != written[name] if name in written else rate not in written.values()
             for name, rate in (rates or {}).items()
         )
         return config, not (wanted or replaces_layers or sets_its_own)
 
-    def _inspect(self, config: Json, objects: Objects, seed: int = 0) -> Inspection:
+    def inspect(self, config: Json | None = None, seed: int = 0) -> Inspection:
+        """Build the model of `config`, by default the shared one."""
+        config = config or self.config
         key = digest([config["model"], seed])
         if key not in self._inspections:
-            for factory in (objects.model, objects.data):
-                self._fingerprint(factory)
-            run = RunSpec(config, Objects(model=objects.model), seed=seed)
-            self._inspections[key] = inspect_model(run, self._settings.question.group_size)
+            self._run(config, self.objects, dropout_off=False)  # Identified while still unused.
+            model = build_run(RunSpec(config, Objects(model=self.objects.model), seed=seed)).model
+            self._inspections[key] = inspect_model(model, self._settings.question.group_size)
         return self._inspections[key]

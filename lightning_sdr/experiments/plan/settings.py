@@ -7,6 +7,8 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from lightning_sdr._checks import check_choice, check_integer, check_number
 from lightning_sdr._errors import RefusalError
 from lightning_sdr.experiments.metrics import Mode, bare_name, known_mode
@@ -17,11 +19,12 @@ from lightning_sdr.experiments.records import Question
 from lightning_sdr.experiments.run_spec import Objects
 from lightning_sdr.recipes import describe
 from lightning_sdr.recipes.files import packaged_paths
+from lightning_sdr.recipes.stacking import Stack
 
 MOST_SEEDS = 1000
 MOST_NOISE_DRAWS = 100
 MOST_LEVELS = 32
-MOST_BITS = 24
+MOST_BITS = 8
 MOST_GROUP_SIZE = 2**20
 
 
@@ -34,6 +37,7 @@ class Settings:
     base: list[Change]
     objects: Objects
     overlays: list[str]
+    defines_sdr: bool
     recipe_arms: object
     arms_are_given: bool
     seeds: list[int]
@@ -42,11 +46,7 @@ class Settings:
 
 
 def as_name(what: str, name: object) -> str:
-    if name is None or isinstance(name, bool):
-        raise RefusalError(
-            f"{what} is {name}, as YAML reads off, on, no, yes and null; put the name in quotes."
-        )
-    if not (text := str(name)).strip() or not text.isprintable():
+    if isinstance(name, bool | None) or not (text := str(name)).strip() or not text.isprintable():
         raise RefusalError(f"{what} must be one line of text, got {name!r}.")
     return text
 
@@ -80,13 +80,13 @@ def _mode(options: Options, metric: str) -> Mode:
     return "min" if mode == "min" else "max"
 
 
-def _question(options: Options) -> Question:
+def _question(options: Options, titrate: list[int]) -> Question:
     metric = bare_name(as_name("metric", options.metric))
     bits = _levels("bits", options.bits, lambda name, n: check_integer(name, n, 2, MOST_BITS))
     if (group_size := options.group_size) is not None:
         group_size = check_integer("group_size", group_size, 1, MOST_GROUP_SIZE)
-        if not bits or bits[-1] > 8:
-            raise RefusalError(f"group_size needs bits from 2 to 8, got {bits or 'none'}.")
+        if not bits:
+            raise RefusalError("group_size needs bits, the widths to round to.")
     if (negligible := options.negligible) is not None:
         negligible = check_number("negligible", negligible, 0)
     return Question(
@@ -101,7 +101,27 @@ def _question(options: Options) -> Question:
         early_stopping=bool(options.early_stopping),
         validation_only=bool(options.validation_only),
         negligible=negligible,
+        needs_validation=bool(titrate or options.early_stopping or options.validation_only),
     )
+
+
+def _with_names_as_spelled(section: dict[str, Any], base: list[Change]) -> dict[str, Any]:
+    """YAML reads an arm called `1e-2` as 0.01 and `off` as false, so names are read as text."""
+    spelled: dict[str, Any] = {}
+    for source in (str(value) for key, value in base if key == "config"):
+        inline = source.startswith("{")
+        if inline or (source not in packaged_paths() and Path(source).expanduser().is_file()):
+            text = source if inline else Path(source).expanduser().read_bytes()
+            found = yaml.load(text, yaml.BaseLoader).get("compare")
+            spelled |= found if isinstance(found, dict) else {}
+    numbers = [key for key in ("name", "baseline") if isinstance(section.get(key), int | float)]
+    names = {key: spelled[key] for key in numbers if key in spelled}
+    arms, written = section.get("arms"), spelled.get("arms", ())
+    if isinstance(arms, dict) and not all(isinstance(name, str) for name in arms):
+        if len(arms) != len(written):
+            raise RefusalError(f"YAML reads the arms' names as {list(arms)}; put them in quotes.")
+        names["arms"] = dict(zip(written, arms.values(), strict=True))
+    return section | names
 
 
 def _stated(section: Mapping[str, Any]) -> dict[str, Any]:
@@ -142,7 +162,7 @@ def gather(given: Mapping[str, Any]) -> Settings:
     # They hold options only, and their paths mean nothing in advice that is read elsewhere.
     papers = [("config", str(path)) for path in paper_comparisons().values()]
     base = [change for change in base if change not in papers]
-    stated = _stated(description.compare)
+    stated = _stated(_with_names_as_spelled(description.compare, base))
     if "metric" in given and given["metric"] != stated.get("metric"):
         stated = {key: value for key, value in stated.items() if key not in ("mode", "negligible")}
     options = Options(**stated | given)
@@ -151,6 +171,7 @@ def gather(given: Mapping[str, Any]) -> Settings:
         check_choice(switch, getattr(options, switch), (True, False, None))
     seeds = _seeds(options.seeds)
     check_integer("tuning_seeds", options.tuning_seeds, 1, len(seeds))
+    titrate = _levels("titrate", options.titrate, lambda name, n: check_integer(name, n, 1))
     name = name if options.name is None else as_name("name", options.name)
     if re.search(r"[/\\]", name) or len(name.encode()) > 200:
         raise RefusalError(f"name must be usable as a folder's name, got {name!r}.")
@@ -160,9 +181,10 @@ def gather(given: Mapping[str, Any]) -> Settings:
         base=base,
         objects=objects,
         overlays=description.overlays,
+        defines_sdr=bool(Stack(as_arguments(base)).extras["overlays"].get("sdr")),
         recipe_arms=stated.get("arms"),
         arms_are_given="arms" in given or ("arms" in stated and "bits" not in given),
         seeds=seeds,
-        titrate=_levels("titrate", options.titrate, lambda name, n: check_integer(name, n, 1)),
-        question=_question(options),
+        titrate=titrate,
+        question=_question(options, titrate),
     )

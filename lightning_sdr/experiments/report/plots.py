@@ -109,7 +109,8 @@ def differences(measure: Measure, baseline: str, colour: Colours, axes: Axes) ->
     axes.set_yticks(range(len(arms)), cut)
     axes.xaxis.set_major_locator(MaxNLocator(3))
     better = "better →" if measure.mode == "max" else "← better"
-    axes.set(label=measure_title(measure), xlabel=better, ylim=(len(arms) - 0.4, -0.6))
+    label = "difference" if measure.split == "training" else better
+    axes.set(label=measure_title(measure), xlabel=label, ylim=(len(arms) - 0.4, -0.6))
 
 
 def _series(axes: Axes, x: Sequence[float], seeds: list[list[float | None]], colour: str) -> None:

@@ -15,6 +15,7 @@ _CONDITIONS = {
     "weight_noise": ", weight noise {}",
 }
 _GRIDS = {
+    "signed": "the signed grid",
     "torchao": "torchao's grid (IntxWeightOnlyConfig)",
     "symmetric": "a symmetric grid of 2^bits - 1 levels, which is not torchao's",
 }
@@ -85,7 +86,10 @@ def measure_table(results: Results, measure: Measure) -> Table:
         if arm.name == results.baseline and (diverged := scores.values.count(None)):
             verdict += f", diverged in {diverged} of {len(scores.values)} seeds"
         rows.append([arm.name, score, difference, verdict])
-    title = f"{measure_title(measure)} ({'higher' if measure.mode == 'max' else 'lower'} is better)"
+    hint = f"{'higher' if measure.mode == 'max' else 'lower'} is better"
+    if measure.split == "training":
+        hint = "with the noise on; a lower one may be overfitting"
+    title = f"{measure_title(measure)} ({hint})"
     figures = ["Mean ± sd", "Difference [95%]"] if results.seeds[1:] else ["Score", "Difference"]
     return Table.of(title, ["Arm", *figures, "Verdict"], rows)
 

@@ -1,1 +1,1 @@
-"""From a `Plan` to a `Study` of finished runs: training, scoring, the store and executors."""
+"""From a `Plan` to each arm's `Outcome`: training, scoring, the store and executors."""

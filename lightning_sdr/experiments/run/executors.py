@@ -3,39 +3,29 @@
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor, Executor, as_completed
 from contextlib import nullcontext
-from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Self
 
 from lightning_sdr._errors import RefusalError
-from lightning_sdr.experiments.faults import owning_our_faults
+from lightning_sdr._output import WriteError
 from lightning_sdr.experiments.records import FinishedRun, Placement
 from lightning_sdr.experiments.run.processes import ProcessExecutor
 from lightning_sdr.experiments.run.slurm import JobLostError, SlurmExecutor
 from lightning_sdr.experiments.run.tasks import Task, perform
 
 
-@dataclass(frozen=True)
-class _Refusal:
-    """Bad input, sent as a value: only the worker has the traceback that tells it from a bug."""
-
-    message: str
-
-
-def _perform_elsewhere(task: Task, gpu: int | None = None) -> FinishedRun | _Refusal:
+def _perform_elsewhere(task: Task, gpu: int | None = None) -> FinishedRun | Exception:
     try:
-        with owning_our_faults():
-            return perform(task, gpu)
-    except RefusalError as error:
-        return _Refusal(str(error))
+        return perform(task, gpu)
+    except (RefusalError, WriteError) as error:
+        return error  # Raised, it would come back wrapped in a traceback.
 
 
 class Workers:
     """Hands tasks to the executor that `placement` asks for, and stops it on the way out."""
 
-    def __init__(self, placement: Placement, output: Path) -> None:
-        self._placement, self._output = placement, output
+    def __init__(self, placement: Placement) -> None:
+        self._placement = placement
         self._executor: Executor | None = None
 
     def __enter__(self) -> Self:
@@ -48,7 +38,7 @@ class Workers:
     def _start(self) -> Executor:
         placement = self._placement
         if placement.slurm is not None:
-            return SlurmExecutor(self._output / "slurm", placement.slurm, placement.jobs)
+            return SlurmExecutor(placement.output / "slurm", placement.slurm, placement.jobs)
         return ProcessExecutor(placement.jobs, placement.gpus, placement.threads)
 
     def finish(
@@ -72,8 +62,8 @@ class Workers:
                 cause = error if isinstance(error, JobLostError) else "its process was killed"
                 lost.append(f"{futures[future].label}: {cause}")
                 continue
-            if isinstance(finished, _Refusal):
-                raise RefusalError(finished.message)
+            if isinstance(finished, Exception):
+                raise finished
             yield futures[future], finished
         if lost:
             raise ChildProcessError(

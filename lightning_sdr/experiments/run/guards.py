@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Iterable
-from types import CodeType
+from contextlib import suppress
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -12,49 +12,45 @@ from typing_extensions import override
 
 from lightning_sdr._errors import RefusalError
 from lightning_sdr.callbacks.internals import callbacks_of, metrics_of_running_loop
-from lightning_sdr.experiments.building import NOISE_CALLBACKS, Built
-from lightning_sdr.experiments.metrics import bare_name, require, scalars
+from lightning_sdr.experiments.building import NOISE_CALLBACKS
+from lightning_sdr.experiments.metrics import require, scalars
 from lightning_sdr.experiments.records import Question
+from lightning_sdr.recipes import Run
 
+_LIBRARIES = ("lightning.", "lightning_sdr.", "torch.")
 _LARGEST_WEIGHT = 1e19  # The product of two larger ones overflows float32.
 
 
-def has_test(built: Built) -> bool:
+def has_test(built: Run) -> bool:
     loads = any(is_overridden("test_dataloader", source) for source in (built.model, built.data))
     wanted = built.trainer.limit_test_batches != 0 and getattr(built.data, "has_test_set", True)
     return loads and wanted and is_overridden("test_step", built.model)
 
 
-def _words(code: CodeType) -> set[str]:
-    inner = [_words(constant) for constant in code.co_consts if isinstance(constant, CodeType)]
-    texts = [bare_name(constant) for constant in code.co_consts if isinstance(constant, str)]
-    return {*code.co_names, *texts}.union(*inner)
-
-
-def _spelled_in(owners: Iterable[object], hook: str = "") -> set[str]:
-    """Return the names and strings in the user's own methods whose names contain `hook`."""
-    return set().union(
-        *(
-            _words(inspect.unwrap(method).__code__)
-            for owner in owners
-            for kind in type(owner).__mro__
-            if not kind.__module__.startswith(("lightning.", "lightning_sdr.", "torch."))
-            for name, method in vars(kind).items()
-            if hook in name and inspect.isfunction(method)
-        )
-    )
+def _mentions(owners: Iterable[object], word: str, hook: str = "") -> bool:
+    """Say whether `word` is in the text of the user's own methods whose names contain `hook`."""
+    kinds = (kind for owner in owners for kind in type(owner).__mro__)
+    for kind in (k for k in kinds if not k.__module__.startswith(_LIBRARIES)):
+        for name, method in vars(kind).items():
+            with suppress(OSError):  # What was typed at a prompt has no text.
+                if (
+                    hook in name
+                    and inspect.isfunction(method)
+                    and word in inspect.getsource(method)
+                ):
+                    return True
+    return False
 
 
 class EarlyChecks(Callback):
     """Refuse what cannot be scored, in Lightning's sanity check if there is one."""
 
-    def __init__(self, question: Question, needs_validation: bool) -> None:
-        self._metric = question.metric
-        self._needs_validation = needs_validation
+    def __init__(self, question: Question) -> None:
+        self._metric, self._needs_validation = question.metric, question.needs_validation
         self._testable = self.has_validation = False
         self._own: list[Callback] = []
 
-    def meet(self, built: Built) -> None:
+    def meet(self, built: Run) -> None:
         self._testable, self._own = has_test(built), list(callbacks_of(built.trainer))
 
     @override
@@ -89,10 +85,10 @@ class EarlyChecks(Callback):
             return
         owners = [pl_module, *callbacks_of(trainer)]
         # Some modules log nothing in the sanity check, and some metrics only on test data.
-        if trainer.sanity_checking and "sanity_checking" in _spelled_in(owners):
+        if trainer.sanity_checking and _mentions(owners, "sanity_checking"):
             return
         optional = self._testable and not self._needs_validation
-        if not (optional and self._metric in _spelled_in(owners, "test")):
+        if not (optional and _mentions(owners, self._metric, "test")):
             require(self._metric, logged, "validation")
 
 

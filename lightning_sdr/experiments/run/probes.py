@@ -21,7 +21,8 @@ def conditions(
     if question.bits or question.weight_noise:
         yield "refreshed", None, [Probe(split, refreshed=has_batch_norm)]
     for bits in question.bits:
-        yield "bits", bits, [Probe(split, "last", has_batch_norm, bits, question.group_size)]
+        probe = Probe(split, "last", has_batch_norm, bits, question.group_size, grid=question.grid)
+        yield "bits", bits, [probe]
     for level in question.weight_noise:
         draws = range(question.noise_draws)
         noisy = [Probe(split, refreshed=has_batch_norm, noise=level, draw=n) for n in draws]

@@ -40,9 +40,9 @@ class Reporter:
 
     def __init__(self, plan: Plan, console: Console) -> None:
         self._plan, self._console = plan, console
-        seeds, settings = len(plan.seeds), len(plan.arms[0].candidates)
+        seeds, settings = len(plan.seeds), len(plan.arms[plan.baseline])
         full = seeds + (settings - 1) * plan.tuning_seeds
-        lengths = [arm.candidates[0].run.length for arm in plan.distinct_arms]
+        lengths = [tried[0].run.length for tried in plan.distinct_arms.values()]
         self._runs = len(lengths) * (full + seeds * len(plan.titrate))
         self._left = float(sum(full * length + seeds * sum(plan.titrate) for length in lengths))
         self._met: set[str] = set()
@@ -52,21 +52,21 @@ class Reporter:
         self._bar = Progress(*columns, console=console, transient=True, disable=hidden)
         self._row = self._bar.add_task("", total=1)
 
-    def _say(self, line: str) -> None:
+    def say(self, line: str) -> None:
         self._console.print(line, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
     @contextmanager
     def showing(self) -> Iterator[None]:
         plan, placement = self._plan, self._plan.placement
-        names = ", ".join(arm.name for arm in plan.distinct_arms)
+        names = ", ".join(plan.distinct_arms)
         where = "on Slurm" if placement.slurm else f"{placement.jobs} at a time"
         many = f"{self._runs:,} runs, {where}, of the arms {names}."
-        self._say(many if self._runs > 1 else f"1 run, of the arm {names}.")
+        self.say(many if self._runs > 1 else f"1 run, of the arm {names}.")
         cores = min(self._runs, (os.cpu_count() or 1) // placement.threads)
         if placement.jobs == 1 and cores > 1 and not (placement.gpus or placement.slurm):
-            self._say(f"On a CPU, --jobs {cores} would train {cores} of them at once.")
+            self.say(f"On a CPU, --jobs {cores} would train {cores} of them at once.")
         for note in plan.notes:
-            self._say(note)
+            self.say(note)
         with self._bar, _each_warning_once():
             yield
 
@@ -76,7 +76,7 @@ class Reporter:
         self._met.update(task.run.key for task in new)
         self._left -= sum(task.run.length for task in new)
         if new:
-            self._say(f"{stage}: {len(new)} of {total} are stored")
+            self.say(f"{stage}: {len(new)} of {total} are stored")
 
     def _time_left(self, extra: float = 0) -> str:
         pace = (time.monotonic() - self._start) / (self._trained + extra)
@@ -91,7 +91,7 @@ class Reporter:
         first = not self._trained
         note = ", diverged" if finished.diverged else ""
         if task.run.key in self._met:
-            self._say(f"{heading}: {task.label}{note}")
+            self.say(f"{heading}: {task.label}{note}")
             return
         self._met.add(task.run.key)
         self._trained += task.run.length
@@ -99,10 +99,10 @@ class Reporter:
         self._bar.update(self._row, completed=self._trained / (self._trained + max(self._left, 0)))
         # Until every job has finished a run, the time so far says little.
         warm = self._trained >= task.run.length * max(self._plan.placement.jobs, 1)
-        self._say(f"{heading}: {task.label}{note}" + (f" ({self._time_left()})" if warm else ""))
+        self.say(f"{heading}: {task.label}{note}" + (f" ({self._time_left()})" if warm else ""))
         if first:
             seconds = finished.seconds * (1 + self._left / task.run.length)
             jobs = min(self._plan.placement.jobs, self._runs)
             whole = _duration(seconds / jobs) if jobs else f"{_duration(seconds)} of job time"
             size = decimal(task.folder.size() * self._runs)
-            self._say(f"At that rate the whole takes about {whole}, and {size} on disk.")
+            self.say(f"At that rate the whole takes about {whole}, and {size} on disk.")

@@ -15,6 +15,7 @@ from typing_extensions import override
 
 from lightning_sdr._seeding import derive_seed, seed_global_generator
 from lightning_sdr.callbacks.internals import restart_training_batches
+from lightning_sdr.experiments.run.inputs import Inputs, changed
 
 Progress = Callable[[float], None]
 
@@ -59,17 +60,17 @@ class EpochCheckpoint(Checkpoint):
         self._can_save = True
 
     def usable(self) -> Path | None:
-        """Return the checkpoint to continue from, if there is one that loads."""
+        """Return the checkpoint to continue from, if one loads and its data is unchanged."""
         if not self._path.exists():
             return None
         try:
-            torch.load(self._path, map_location="cpu", weights_only=True)
+            saved = torch.load(self._path, map_location="cpu", weights_only=True)
         except Exception as error:  # A damaged archive can raise nearly anything.
             unsafe = isinstance(error, pickle.UnpicklingError)
             cause = "holds more than tensors and plain values" if unsafe else "is damaged"
             warnings.warn(f"{self._path} {cause}, so that run starts again.", stacklevel=1)
             return None
-        return self._path
+        return None if changed(saved["callbacks"].get(Inputs.__qualname__, {})) else self._path
 
     @override
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:

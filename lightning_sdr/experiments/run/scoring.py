@@ -4,23 +4,53 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from typing import Any
 
+import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities import CombinedLoader
 from lightning.pytorch.utilities.seed import isolate_rng
+from torch import nn
 from typing_extensions import override
 
+from lightning_sdr import Rounding, round_weights
+from lightning_sdr._errors import RefusalError
 from lightning_sdr._seeding import derive_seed
 from lightning_sdr.callbacks.internals import set_callbacks
 from lightning_sdr.experiments.metrics import scalars
+from lightning_sdr.experiments.plan.inspection import uneven_weights
 from lightning_sdr.experiments.records import Probe, Score, Split
-from lightning_sdr.experiments.run.perturbations import add_noise, round_to_bits
 from lightning_sdr.experiments.run.session import Session
 from lightning_sdr.experiments.run.store import Weights
 from lightning_sdr.experiments.stored import rounded
 from lightning_sdr.noise.batch_norm import remeasuring
+from lightning_sdr.noise.deploy import exactly
 
 REFRESH_BATCHES = 100
 _Action = Callable[[LightningModule], None]
+
+
+def _matrices(model: nn.Module) -> list[nn.Parameter]:
+    tensors = [p for p in model.parameters() if p.ndim >= 2 and p.is_floating_point() and p.numel()]
+    if not tensors:
+        raise RefusalError(
+            "bits and weight_noise change parameters of two or more dimensions, and "
+            f"{type(model).__name__} has none; leave both options out."
+        )
+    return tensors
+
+
+def round_to_bits(model: nn.Module, probe: Probe) -> None:
+    _matrices(model)
+    rule = Rounding(probe.bits, group_size=probe.group_size, grid=probe.grid)
+    round_weights(model, rule, exclude=exactly(uneven_weights(model, probe.group_size)) or None)
+
+
+@torch.no_grad()
+def add_noise(model: nn.Module, level: float, seed: int) -> None:
+    """Add Gaussian noise whose standard deviation is `level` times each tensor's rms."""
+    generator = torch.Generator().manual_seed(derive_seed(seed, "weight noise"))
+    for weight in _matrices(model):
+        noise = torch.randn(weight.shape, generator=generator).to(weight.device)
+        weight.add_(noise * (level * weight.float().square().mean().sqrt()))
 
 
 class _Prepare(Callback):
@@ -55,7 +85,7 @@ class Scorer:
         def load(module: LightningModule) -> None:
             module.load_state_dict(weights)
             if probe.bits:
-                round_to_bits(module, probe.bits, probe.group_size)
+                round_to_bits(module, probe)
             if probe.noise:
                 add_noise(module, probe.noise, derive_seed(self._session.seed, probe.draw))
 

@@ -2,7 +2,6 @@
 
 import os
 import pickle
-import re
 import signal
 import subprocess
 import sys
@@ -10,12 +9,13 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, Future
-from contextlib import chdir, contextmanager
+from contextlib import chdir, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import cloudpickle
 from typing_extensions import override
 
 from lightning_sdr._errors import RefusalError
@@ -24,6 +24,7 @@ from lightning_sdr.experiments.stored import Json
 _ARRAY_SIZE = 1000  # Slurm's default MaxArraySize allows no more.
 _MOST_TIMEOUTS = 100
 _SECONDS_FOR_A_SIGNAL = 2.0
+_SECONDS_FOR_AN_ANSWER = 30.0
 _SECONDS_BETWEEN_LOOKS = 0.5
 _SECONDS_BETWEEN_QUERIES = 10.0
 
@@ -41,16 +42,26 @@ class _Job:
     folder: Path
 
     def __call__(self) -> Any:
+        from submitit import JobEnvironment
+
         sys.path[:0] = self.path
-        signalled = threading.Event()
+        signalled, warning = threading.Event(), signal.Signals[f"SIG{JobEnvironment.USR_SIG}"]
+        requeue: Any = signal.getsignal(warning)
 
         def stop(*_: object) -> None:
             signalled.set()
             raise SystemExit(128 + signal.SIGTERM)
 
-        # Slurm signals a loader's workers too. They must not answer submitit's warning of a
-        # timeout, and their death is no result: Slurm may be about to start this job again.
-        os.register_at_fork(after_in_child=partial(signal.signal, signal.SIGUSR2, signal.SIG_IGN))
+        def on_time_limit(*arguments: object) -> None:
+            try:
+                requeue(*arguments)
+            finally:  # A job that may not be queued again is lost, and has not failed.
+                stop()
+
+        # Slurm signals a loader's workers too. They must not answer its warning of a timeout, and
+        # their death is no result: Slurm may be about to start this job again.
+        os.register_at_fork(after_in_child=partial(signal.signal, warning, signal.SIG_IGN))
+        signal.signal(warning, on_time_limit)
         signal.signal(signal.SIGTERM, stop)
         try:
             with chdir(self.folder):
@@ -67,11 +78,27 @@ class _Job:
         return DelayedSubmission(self)
 
 
-def _queued() -> set[str] | None:
-    """Return the user's jobs, or None if Slurm does not answer. `sacct` needs accounting."""
-    command = ["squeue", "--noheader", "--array", f"--user={os.getuid()}", "--format=%i"]
-    answer = subprocess.run(command, capture_output=True, text=True)
-    return None if answer.returncode else set(answer.stdout.split())
+def _ask(*command: str) -> str | None:
+    """Run a command without the user's filters, and return None if Slurm does not answer."""
+    filters = f"{command[0].upper()}_"
+    plain = {name: value for name, value in os.environ.items() if not name.startswith(filters)}
+    with suppress(OSError, subprocess.SubprocessError):
+        return subprocess.run(
+            command, env=plain, capture_output=True, check=True, timeout=_SECONDS_FOR_AN_ANSWER
+        ).stdout.decode(errors="replace")
+    return None
+
+
+def _absent(ids: set[str]) -> set[str]:
+    """Return those that are known to have left the queue. `sacct` would need accounting."""
+    listed = _ask(
+        "squeue", "--noheader", "--all", "--array", f"--user={os.getuid()}", "--format=%i"
+    )
+    return set() if listed is None else ids - set(listed.split())
+
+
+def _has_result(job: Any) -> bool:
+    return os.path.exists(job.paths.result_pickle)  # noqa: PTH110 (no fault of a disk is raised)
 
 
 class SlurmExecutor(Executor):
@@ -81,12 +108,13 @@ class SlurmExecutor(Executor):
         import submitit  # An extra.
 
         self._slurm = submitit.SlurmExecutor(folder, max_num_timeout=_MOST_TIMEOUTS)
-        limit = {"array_parallelism": jobs} if jobs else {}
+        limits = filter(None, (jobs, parameters.get("array_parallelism")))
+        self._limit = min(limits, default=None)
+        self._dependency = parameters.get("dependency")
         try:
-            self._slurm.update_parameters(**limit | parameters)
+            self._slurm.update_parameters(**parameters)
         except ValueError as error:
-            listed = re.sub(r" \(default: .*\)", "", str(error)).replace("\n  - ", " ")
-            raise RefusalError(f"slurm: {'. '.join(listed.splitlines())}.") from None
+            raise RefusalError(f"slurm: {' '.join(str(error).split())}") from None
         self._gathered: list[tuple[_Job, Future[Any]]] | None = None
         self._running: dict[Future[Any], Any] = {}
         self._stopping = threading.Event()
@@ -106,8 +134,6 @@ class SlurmExecutor(Executor):
 
     @override
     def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
-        import cloudpickle  # type: ignore[import-untyped]  # It comes with submitit.
-
         job = _Job(cloudpickle.dumps(partial(fn, *args, **kwargs)), list(sys.path), Path.cwd())
         future: Future[Any] = Future()
         if self._gathered is None:
@@ -117,11 +143,17 @@ class SlurmExecutor(Executor):
         return future
 
     def _send(self, calls: list[tuple[_Job, Future[Any]]]) -> None:
-        from submitit.core.utils import FailedJobError
+        from submitit.core.utils import FailedJobError, FailedSubmissionError
 
+        if self._limit:
+            # Slurm limits each array by itself, so each waits for those before it.
+            arrays = sorted({job.job_id.partition("_")[0] for job in dict(self._running).values()})
+            waits = filter(None, (self._dependency, arrays and ":".join(["afterany", *arrays])))
+            dependency = ",".join(waits) or None
+            self._slurm.update_parameters(array_parallelism=self._limit, dependency=dependency)
         try:
             jobs = self._slurm.submit_array([job for job, _ in calls])
-        except FailedJobError as error:
+        except (FailedJobError, FailedSubmissionError, OSError) as error:
             raise RefusalError(f"Slurm refused the jobs: {' '.join(str(error).split())}") from None
         self._running.update(zip((future for _, future in calls), jobs, strict=True))
 
@@ -132,26 +164,28 @@ class SlurmExecutor(Executor):
             running = dict(self._running)
             lost: set[str] = set()
             if running and time.monotonic() - asked >= _SECONDS_BETWEEN_QUERIES:
-                asked, queued = time.monotonic(), _queued()
+                asked, now = time.monotonic(), _absent({job.job_id for job in running.values()})
                 # Twice in a row, since a shared disk may show the result late.
-                now = set() if queued is None else {j.job_id for j in running.values()} - queued
                 lost, absent = absent & now, now
             for future, job in running.items():
-                if job.paths.result_pickle.exists() or job.job_id in lost:
+                if _has_result(job) or job.job_id in lost:
                     del self._running[future]
                     self._settle(future, job)
 
     @staticmethod
     def _settle(future: Future[Any], job: Any) -> None:
         try:
-            if not job.paths.result_pickle.exists():
+            if not _has_result(job):
                 raise JobLostError(
                     f"job {job.job_id} was cancelled or killed, see {job.paths.stderr}"
                 )
             future.set_result(job.result())
         except Exception as error:
             future.set_exception(error)
-        job.paths.submitted_pickle.unlink(missing_ok=True)  # It may hold a whole data set.
+        # The first may hold a whole data set, and a later job may get the same number.
+        for path in (job.paths.submitted_pickle, job.paths.result_pickle):
+            with suppress(OSError):
+                path.unlink()
 
     @override
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
@@ -160,4 +194,4 @@ class SlurmExecutor(Executor):
         self._stopping.set()
         self._watcher.join()
         if cancel_futures and (ids := [job.job_id for job in self._running.values()]):
-            subprocess.run(["scancel", *ids], capture_output=True)
+            _ask("scancel", *ids)

@@ -31,10 +31,6 @@ class RunFolder:
 
     path: Path
 
-    @classmethod
-    def of(cls, output: Path, key: str) -> "RunFolder":
-        return cls(output / "runs" / key)
-
     @property
     def scratch(self) -> Path:
         return self.path / "scratch"
@@ -73,4 +69,5 @@ class RunFolder:
         shutil.rmtree(self.scratch, ignore_errors=True)
 
     def size(self) -> int:
-        return sum(path.stat().st_size for path in self.path.glob("*.*"))
+        files = (self.path / "run.json", self.path / "weights.pt")
+        return sum(file.stat().st_size for file in files if file.exists())

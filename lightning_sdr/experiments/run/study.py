@@ -1,15 +1,17 @@
 """The order of a comparison: tune on validation data, and only then train and test every seed."""
 
 import statistics
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
+from functools import cache
 
 from rich.console import Console
 
 from lightning_sdr._errors import RefusalError
 from lightning_sdr.experiments.metrics import merit
-from lightning_sdr.experiments.records import Arm, Candidate, FinishedRun, Outcome, Plan, Study
+from lightning_sdr.experiments.records import Arm, FinishedRun, Outcome, Plan
 from lightning_sdr.experiments.run.executors import Workers
+from lightning_sdr.experiments.run.inputs import changed, stamp
 from lightning_sdr.experiments.run.probes import VALIDATION, score_of
 from lightning_sdr.experiments.run.progress import Reporter
 from lightning_sdr.experiments.run.tasks import Task
@@ -22,27 +24,29 @@ class _Stages:
         self._finished: dict[str, FinishedRun] = {}
 
     def tasks(self, runs: Mapping[str, RunSpec], seeds: list[int], trial: bool) -> list[Task]:
-        plan, question = self._plan, self._plan.question
-        validated = (
-            plan.tuned or plan.titrate or question.early_stopping or question.validation_only
-        )
-        shared = bool(validated), plan.output, plan.keep_weights, plan.placement.threads
+        plan = self._plan
         # Seed by seed, so that a mistake in any arm shows early.
         return [
-            Task(f"{label}, seed {seed}", run.seeded(seed), question, trial, *shared)
+            Task(f"{label}, seed {seed}", run.seeded(seed), plan.question, trial, plan.placement)
             for seed in seeds
             for label, run in runs.items()
         ]
 
     def perform(self, stage: str, tasks: list[Task]) -> None:
         unique = list({task.run.key: task for task in tasks}.values())
-        stored, left = [], []
+        stored, left, replaced, stamp_once = [], [], set(), cache(stamp)
         for task in unique:
-            if finished := task.folder.read():
+            finished = task.folder.read()
+            if finished and (path := changed(finished.inputs, stamp_once)):
+                replaced.add(path)
+                finished = None
+            if finished:
                 stored.append(task)
                 self._finished[task.run.key] = finished
             if finished is None or task.missing(finished):
                 left.append(task)
+        for path in sorted(replaced):
+            self._reporter.say(f"{stage}: {path} has changed, so the runs that used it train again")
         self._reporter.found(stage, stored, len(unique))
         done = self._workers.finish(left, self._reporter.advance)
         for count, (task, finished) in enumerate(done, 1):
@@ -52,66 +56,60 @@ class _Stages:
     def runs(self, run: RunSpec, seeds: list[int]) -> list[FinishedRun]:
         return [self._finished[run.seeded(seed).key] for seed in seeds]
 
-    def trial_score(self, candidate: Candidate) -> float | None:
-        runs = self.runs(candidate.run, self._plan.seeds[: self._plan.tuning_seeds])
+    def trial_score(self, arm: Arm) -> float | None:
+        runs = self.runs(arm.run, self._plan.seeds[: self._plan.tuning_seeds])
         scores = [score_of(run, VALIDATION, self._plan.question.metric) for run in runs]
         numbers = [score for score in scores if score is not None]
         return statistics.fmean(numbers) if len(numbers) == len(scores) else None
 
-    def best(self, arm: Arm) -> Candidate:
+    def best(self, tried: list[Arm]) -> Arm:
         if not self._plan.tuned:
-            return arm.candidates[0]
-        mode = self._plan.question.mode
-        return max(arm.candidates, key=lambda one: merit(self.trial_score(one), mode))
-
-
-def _clear(tasks: Iterable[Task]) -> None:
-    for task in tasks:
-        if task.folder.scratch.exists():
-            with task.folder.locked():
-                task.folder.clear_scratch()
+            return tried[0]
+        return max(tried, key=lambda arm: merit(self.trial_score(arm), self._plan.question.mode))
 
 
 def _outcomes(plan: Plan, stages: _Stages) -> list[Outcome]:
-    arms, seeds = plan.distinct_arms, plan.seeds
+    seeds = plan.seeds
     settings = {
-        f"{arm.name}, setting {index + 1}": arm.candidates[index].run
-        for index in range(len(arms[0].candidates) if plan.tuned else 0)
+        f"{arm.name}, setting {index}": arm.run
+        for index, arms in enumerate(zip(*plan.distinct_arms.values(), strict=True), 1)
         for arm in arms
+        if plan.tuned
     }
     trials = stages.tasks(settings, seeds[: plan.tuning_seeds], trial=True)
     stages.perform("Tuning", trials)
-    chosen = {arm.name: stages.best(arm) for arm in arms}
-    runs = {name: candidate.run for name, candidate in chosen.items()}
-    stages.perform("Training", stages.tasks(runs, seeds, trial=False))
+    chosen = [stages.best(tried) for tried in plan.distinct_arms.values()]
+    stages.perform("Training", stages.tasks({a.name: a.run for a in chosen}, seeds, trial=False))
     shorter = {
-        f"{name}, {length} {run.unit}": run.shortened(length)
+        f"{arm.name}, {length} {arm.run.unit}": arm.run.shortened(length)
         for length in plan.titrate
-        for name, run in runs.items()
+        for arm in chosen
     }
     unwatched = replace(plan.question, early_stopping=False)
     titration = [replace(task, question=unwatched) for task in stages.tasks(shorter, seeds, True)]
     stages.perform("Shorter runs", titration)
-    _clear([*trials, *titration])
+    for folder in (task.folder for task in trials + titration if task.folder.scratch.exists()):
+        with folder.locked():
+            folder.clear_scratch()
     return [
         Outcome(
-            arm.name,
-            chosen[arm.name],
-            stages.runs(runs[arm.name], seeds),
-            [(one.point, stages.trial_score(one)) for one in arm.candidates if plan.tuned],
-            {n: stages.runs(runs[arm.name].shortened(n), seeds) for n in plan.titrate},
+            arm,
+            stages.runs(arm.run, seeds),
+            [(one.point, stages.trial_score(one)) for one in plan.arms[arm.name] if plan.tuned],
+            {length: stages.runs(arm.run.shortened(length), seeds) for length in plan.titrate},
         )
-        for arm in arms
+        for arm in chosen
     ]
 
 
-def carry_out(plan: Plan, console: Console) -> Study:
+def carry_out(plan: Plan, console: Console) -> list[Outcome]:
+    runs = plan.placement.output / "runs"
     try:
-        (plan.output / "runs").mkdir(parents=True, exist_ok=True)
+        runs.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise RefusalError(
-            f"Cannot create {plan.output / 'runs'} ({error.strerror}); choose another output."
+            f"Cannot create {runs} ({error.strerror}); choose another output."
         ) from None
     reporter = Reporter(plan, console)
-    with reporter.showing(), Workers(plan.placement, plan.output) as workers:
-        return Study(plan, _outcomes(plan, _Stages(plan, workers, reporter)))
+    with reporter.showing(), Workers(plan.placement) as workers:
+        return _outcomes(plan, _Stages(plan, workers, reporter))

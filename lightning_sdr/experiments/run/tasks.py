@@ -8,14 +8,14 @@ import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 from lightning.fabric.utilities.warnings import PossibleUserWarning
 from msgspec import structs
 
 from lightning_sdr.experiments.metrics import require
-from lightning_sdr.experiments.records import FinishedRun, Probe, Question, Score
+from lightning_sdr.experiments.records import FinishedRun, Placement, Probe, Question, Score
+from lightning_sdr.experiments.run.inputs import Inputs, changed
 from lightning_sdr.experiments.run.probes import VALIDATION, all_probes
 from lightning_sdr.experiments.run.resuming import Progress
 from lightning_sdr.experiments.run.scoring import Scorer
@@ -33,14 +33,11 @@ class Task:
     run: RunSpec
     question: Question
     trial: bool
-    needs_validation: bool
-    output: Path
-    keep_weights: bool
-    threads: int
+    placement: Placement
 
     @property
     def folder(self) -> RunFolder:
-        return RunFolder.of(self.output, self.run.key)
+        return RunFolder(self.placement.output / "runs" / self.run.key)
 
     def missing(self, finished: FinishedRun) -> list[Probe]:
         metric = self.question.metric
@@ -70,11 +67,9 @@ def plain_lightning() -> Iterator[None]:
         yield
 
 
-def _stored_weights(task: Task, finished: FinishedRun | None) -> dict[str, Weights | None] | None:
+def _weights(task: Task, finished: FinishedRun) -> dict[str, Weights | None] | None:
     """Return the weights that the missing scores need, or None if only training can give them."""
-    if finished is None:
-        return None
-    if task.needs_validation and not finished.has_validation:
+    if task.question.needs_validation and not finished.has_validation:
         return None  # Training says what is wrong, before its first step.
     weights: dict[str, Weights | None] = {}
     for name in {probe.weights for probe in task.missing(finished)}:
@@ -87,21 +82,24 @@ def _stored_weights(task: Task, finished: FinishedRun | None) -> dict[str, Weigh
     return weights
 
 
-def _train_and_score(task: Task, gpu: int | None, progress: Progress | None) -> FinishedRun:
+def _train_and_score(
+    task: Task, inputs: Inputs, gpu: int | None, progress: Progress | None
+) -> FinishedRun:
     folder, start = task.folder, time.monotonic()
     finished, session = folder.read(), None
-    weights = _stored_weights(task, finished)
+    weights = None if finished is None or changed(finished.inputs) else _weights(task, finished)
     if finished is None or weights is None:
-        trained = train(
-            task.run, task.question, task.needs_validation, folder.scratch, gpu, progress
+        trained = train(task.run, task.question, inputs, folder.scratch, gpu, progress)
+        weights, session, keep = trained.weights, trained.session, task.placement.keep_weights
+        finished = structs.replace(
+            trained.finished,
+            checksums={
+                name: None if one is None else folder.save_weights(name, one, keep)
+                for name, one in weights.items()
+            },
+            seconds=time.monotonic() - start,
+            inputs=inputs.stamps(),
         )
-        weights, session = trained.weights, trained.session
-        checksums = {
-            name: None if one is None else folder.save_weights(name, one, task.keep_weights)
-            for name, one in weights.items()
-        }
-        seconds = time.monotonic() - start
-        finished = structs.replace(trained.finished, checksums=checksums, seconds=seconds)
         folder.write(finished)
         for checkpoint in folder.scratch.glob("*.ckpt"):
             checkpoint.unlink()
@@ -114,7 +112,8 @@ def _train_and_score(task: Task, gpu: int | None, progress: Progress | None) -> 
         scorer = scorer or Scorer(session, task.question.metric)
         scores[probe] = scorer.score(state, probe)
         require(task.question.metric, scores[probe].metrics or {}, probe.split)
-    finished = structs.replace(finished, scores=list(scores.values()))
+    stamps = inputs.stamps() | finished.inputs
+    finished = structs.replace(finished, scores=list(scores.values()), inputs=stamps)
     folder.write(finished)
     if not task.trial:
         folder.clear_scratch()
@@ -124,7 +123,7 @@ def _train_and_score(task: Task, gpu: int | None, progress: Progress | None) -> 
 def perform(task: Task, gpu: int | None = None, progress: Progress | None = None) -> FinishedRun:
     with ExitStack() as stack:
         stack.callback(torch.set_num_threads, torch.get_num_threads())
-        torch.set_num_threads(task.threads)
+        torch.set_num_threads(task.placement.threads)
         stack.enter_context(plain_lightning())
         stack.enter_context(task.folder.locked())
         # A Trainer and its model refer to each other, so finished runs would pile up. Freezing
@@ -132,4 +131,6 @@ def perform(task: Task, gpu: int | None = None, progress: Progress | None = None
         gc.freeze()
         stack.callback(gc.unfreeze)
         stack.callback(gc.collect)
-        return _train_and_score(task, gpu, progress)
+        inputs = Inputs(task.run.paths, task.placement.output)
+        stack.enter_context(inputs.watching())
+        return _train_and_score(task, inputs, gpu, progress)

@@ -13,10 +13,11 @@ from typing_extensions import override
 
 from lightning_sdr._errors import RefusalError
 from lightning_sdr.callbacks.internals import metrics_of_running_loop
-from lightning_sdr.experiments.dropout_switch import DropoutOff
 from lightning_sdr.experiments.metrics import merit, scalars
+from lightning_sdr.experiments.plan.inspection import rate_attribute
 from lightning_sdr.experiments.records import FinishedRun, Question
 from lightning_sdr.experiments.run.guards import DivergenceWatch, EarlyChecks, has_test
+from lightning_sdr.experiments.run.inputs import Inputs
 from lightning_sdr.experiments.run.probes import best_weights
 from lightning_sdr.experiments.run.recording import Recorder
 from lightning_sdr.experiments.run.resuming import EpochCheckpoint, Progress, SameBatches
@@ -44,6 +45,14 @@ def _copy_weights(module: LightningModule) -> Weights:
     state = module.state_dict()  # Changed in place, as it also carries the layers' versions.
     state.update({name: copy(value) for name, value in state.items()})
     return state
+
+
+class _DropoutOff(Callback):
+    @override
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        for module in pl_module.modules():
+            if attribute := rate_attribute(module):
+                setattr(module, attribute, 0.0)
 
 
 class _BestWeights(Callback):
@@ -96,19 +105,19 @@ def _seeds_itself(run: RunSpec) -> bool:
 def train(
     run: RunSpec,
     question: Question,
-    needs_validation: bool,
+    inputs: Inputs,
     scratch: Path,
     gpu: int | None,
     progress: Progress | None,
 ) -> Trained:
     """Train `run`, or continue it."""
     recorder, divergence = Recorder(), DivergenceWatch()
-    checks, best = EarlyChecks(question, needs_validation), _BestWeights(question)
+    checks, best = EarlyChecks(question), _BestWeights(question)
     # A checkpoint that did not follow the best weights cannot continue a run that must.
     name = f"last-{digest(best_weights(question))}" if question.early_stopping else "last"
     checkpoint = EpochCheckpoint(scratch / f"{name}.ckpt", progress)
-    callbacks: list[Callback] = [recorder, divergence, checks, checkpoint]
-    callbacks += [best] * question.early_stopping + [DropoutOff()] * run.dropout_off
+    callbacks: list[Callback] = [inputs, recorder, divergence, checks, checkpoint]
+    callbacks += [best] * question.early_stopping + [_DropoutOff()] * run.dropout_off
     callbacks += [] if _seeds_itself(run) else [SameBatches(run.seed)]
     session = Session(run, scratch, gpu, callbacks)
     built, diverged = session.built, False

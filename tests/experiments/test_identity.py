@@ -1,17 +1,23 @@
 """Which changes to code make a stored run stale."""
 
 import importlib
+import os
+import subprocess
 import sys
+import threading
+from importlib.util import spec_from_file_location
 from pathlib import Path
 from types import ModuleType
 
 import pytest
 import torch
 
-from lightning_sdr import StochasticDeltaRule
-from lightning_sdr.experiments.plan import fingerprint as fingerprints
-from lightning_sdr.experiments.plan.fingerprint import fingerprint
-from lightning_sdr.models import LitMLP
+from lightning_sdr.experiments.plan.identity import identify, remember_logs
+
+
+def fingerprint(value):
+    return identify(value).digest
+
 
 NET = """
 import my_layers
@@ -72,18 +78,89 @@ def test_an_edit_that_the_model_can_reach_changes_it(edited, old, new):
     assert edited(old, new) != edited()
 
 
-@pytest.mark.parametrize(
-    ("old", "new"),
-    [
-        ("class Net:", "# Wider?\n\nclass Net:"),
-        ("'''Squared.'''", ""),
-        ("seeds=5", "seeds=9"),
-        ("13", "31"),
-        ("0.1, []", "0.1, [1, 2]"),
-    ],
-)
-def test_any_other_edit_does_not(edited, old, new):
-    assert edited(old, new) == edited()
+def test_the_same_text_loaded_again_does_not(edited):
+    assert edited() == edited()
+
+
+def test_what_is_loaded_counts_as_well_as_what_the_file_says(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    monkeypatch.setitem(sys.modules, "my_loss", None)
+    del sys.modules["my_loss"]
+    Path("my_loss.py").write_text("POWER = 2\ndef loss(x): return x**POWER")
+    module = importlib.import_module("my_loss")
+    seen = [fingerprint(module.loss)]
+    module.POWER = 3
+    seen.append(fingerprint(module.loss))
+    Path("my_loss.py").write_text("POWER = 3\ndef loss(x): return abs(x)**POWER")
+    seen.append(fingerprint(module.loss))
+    seen.append(fingerprint(importlib.reload(module).loss))
+    assert len(set(seen)) == 4
+
+
+def test_two_functions_on_one_line_differ():
+    first, second = (lambda: 1, lambda: 2)
+    assert fingerprint(first) != fingerprint(second)
+
+
+def test_a_list_is_a_setting_unless_the_runs_filled_it():
+    def holding(values):
+        return lambda: values
+
+    log, sizes = holding([]), holding([8])
+    before = [identify(log), identify(sizes)]
+    log().append("trained")
+    sizes().append(16)
+    for identity in before:
+        remember_logs(identity.empty_lists)
+    assert (fingerprint(log) == before[0].digest, fingerprint(sizes) == before[1].digest) == (1, 0)
+
+
+def test_what_cannot_be_pickled_equals_nothing():
+    stream = (n for n in range(3))
+    assert "generator" in identify(stream).problem
+    assert fingerprint(stream) != fingerprint(stream)
+    assert fingerprint(threading.Lock()) == fingerprint(threading.Lock())
+
+
+SCRIPT = """
+import dataclasses, enum, functools, torch
+from lightning_sdr.experiments.plan.identity import identify
+
+class Kind(enum.Enum):
+    WIDE = 1
+
+@dataclasses.dataclass
+class Sizes:
+    width: int = 8
+
+@functools.cache
+def points():
+    return torch.ones(3) * 11
+
+class Net(torch.nn.Linear):
+    def __init__(self, sizes=Sizes()):
+        super().__init__(sizes.width, Kind.WIDE.value)
+
+    @torch.no_grad()
+    def check(self, name):
+        return name in {"a", "b", "c", "d"} and points()
+
+identity = identify(lambda layer=torch.nn.ReLU(), bias=torch.ones(2): Net())
+print(identity.digest, identity.problem)
+"""
+
+
+@pytest.mark.slow
+def test_a_scripts_code_is_known_again_in_another_process_whatever_else_the_script_says():
+    def printed(old="", new=""):
+        Path("script.py").write_text(SCRIPT.replace(old, new))
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+        return subprocess.check_output([sys.executable, "script.py"], env=environment).split()[:2]
+
+    first = printed()
+    assert first[1] == b"None"
+    assert first == printed("class Kind", "SEEDS = 9\nclass Kind") != printed("11", "12")
 
 
 def test_a_class_without_a_file_is_known_by_its_methods(monkeypatch):
@@ -109,18 +186,6 @@ def test_a_factory_is_known_by_the_values_that_it_holds(make):
     assert first == again != other
 
 
-def test_an_edit_of_ours_counts_only_for_the_runs_that_use_it(monkeypatch):
-    before = fingerprint(LitMLP), fingerprint(StochasticDeltaRule)
-    read = fingerprints._our_module
-
-    def with_another_engine(name):
-        return ("edited", read(name)[1]) if name == "lightning_sdr.noise.engine" else read(name)
-
-    monkeypatch.setattr(fingerprints, "_our_module", with_another_engine)
-    assert fingerprint(LitMLP) == before[0]
-    assert fingerprint(StochasticDeltaRule) != before[1]
-
-
 def test_an_edit_at_the_end_of_a_long_chain_of_calls_changes_it():
     def chain(last):
         names = {"__name__": "__main__"}
@@ -138,6 +203,7 @@ def test_a_library_outside_site_packages_is_not_followed(installed, monkeypatch)
         Path("library-1.0.dist-info").mkdir()
     library = ModuleType("library")
     library.__file__ = str(Path("library/__init__.py").absolute())
+    library.__spec__ = spec_from_file_location("library", library.__file__)
     monkeypatch.setitem(sys.modules, "library", library)
     found = set()
     for value in (1, 2):

@@ -1,0 +1,184 @@
+"""How a run knows the user's code and objects: by their pickles, and by their files' text.
+
+The pickle holds what is loaded, as another process would be sent it. The text covers what is not
+loaded yet. Installed libraries count by their names and versions.
+"""
+
+import hashlib
+import inspect
+import re
+import secrets
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path, PurePath
+from types import CodeType, FunctionType, ModuleType, SimpleNamespace
+from typing import Any
+
+import cloudpickle
+import torch
+
+from lightning_sdr.experiments.run_spec import digest
+
+# Never the user's own, even where they were built from source.
+_LIBRARIES = {"lightning_sdr", "torch", "lightning", "pytorch_lightning", *sys.stdlib_module_names}
+_IMPORTED = re.compile(r"^\s*(?:from\s+(\w+)\S*\s+import|import\s+(.+))", re.MULTILINE)
+_QUOTED = re.compile(r"""(?=["']([^"'{\n]+)["'{])""")
+# Lists that were empty until runs filled them, by id. They are logs, and no settings.
+_logs: dict[int, list[Any]] = {}
+
+
+@dataclass(frozen=True)
+class Identity:
+    """`words` are the strings in the objects and their code, of which some may be paths."""
+
+    digest: str
+    words: set[str]
+    empty_lists: list[list[Any]]
+    problem: str | None = None
+
+
+def remember_logs(once_empty: list[list[Any]]) -> None:
+    _logs.update({id(log): log for log in once_empty if log})
+
+
+def _own_places(package: str) -> list[Path] | None:
+    """Return the file or folders of the user's package, or None for one that is installed."""
+    if package in _LIBRARIES:
+        return None
+    if package == "__main__":
+        return []  # Its text also holds the call of compare, where seeds and arms get added.
+    with suppress(ImportError, ValueError):
+        if spec := find_spec(package):
+            places = list(map(Path, spec.submodule_search_locations or [spec.origin or ""]))
+            folder = places[0].parent
+            # The second is how `pip install --target` leaves a package.
+            installed = folder.name.endswith("-packages") or any(folder.glob(f"{package}-*-info"))
+            return None if installed else places
+    return []
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Hashes a pickle that is never loaded, without what differs from one process to the next."""
+
+    def __init__(self) -> None:
+        self.hash = hashlib.sha256()
+        super().__init__(SimpleNamespace(write=self.hash.update))
+        self.words: set[str] = set()
+        self.empty_lists: list[list[Any]] = []
+        self._places: dict[str, list[Path] | None] = {}
+        self._texts: dict[str, list[str]] = {}
+        self._numbers: dict[int, int] = {}
+        self._definitions: list[Any] = []
+        self._current: object = None
+
+    def persistent_id(self, value: Any) -> bytes | None:
+        if type(value) is str or isinstance(value, PurePath):
+            self.words.add(str(value))
+            return repr(value).encode()
+        if type(value) is list and (not value or id(value) in _logs):
+            self.empty_lists.append(value)
+            return b"[]"
+        if type(value) in (set, frozenset) and all(type(item) is str for item in value):
+            return repr(sorted(value)).encode()
+        if type(value) in (torch.Tensor, torch.nn.Parameter) and not value.is_meta:
+            data = value.detach().cpu().to_dense().contiguous().view(-1).view(torch.uint8)
+            self.hash.update(data.numpy().data)
+            return repr((value.dtype, value.shape, value.requires_grad)).encode()
+        if type(value).__module__ == "_thread":
+            return b"a lock"
+        if value is self._current:
+            return None
+        if type(value) is CodeType:
+            # Apart, since its variables' names are no paths. Where it stands does not matter.
+            inner = _Pickler()
+            inner._current = value.replace(co_filename="", co_firstlineno=1, co_linetable=b"")
+            inner.dump(inner._current)
+            return inner.hash.digest()
+        is_definition = isinstance(value, type | FunctionType | ModuleType)
+        return self._number(value) if is_definition else None
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value).__name__ == "_lru_cache_wrapper":  # It would give its name alone.
+            return str, (value.__wrapped__,)
+        return super().reducer_override(value)
+
+    def _number(self, definition: Any) -> bytes | None:
+        """Queue a definition of the user's, since a large project is too deep for recursion."""
+        module = definition.__name__ if inspect.ismodule(definition) else definition.__module__
+        if not self._is_own((module or "__main__").partition(".")[0]):
+            return None
+        if id(definition) not in self._numbers:
+            self._numbers[id(definition)] = len(self._definitions)
+            self._definitions.append(definition)
+        return b"definition %d" % self._numbers[id(definition)]
+
+    def _is_own(self, package: str) -> bool:
+        if package not in self._places:
+            self._places[package] = _own_places(package)
+            if self._places[package] is None and package != "lightning_sdr":
+                version = getattr(sys.modules.get(package), "__version__", "")
+                self.hash.update(str(version).encode())
+        return self._places[package] is not None
+
+    def _add_files(self, package: str) -> None:
+        if package not in self._texts:
+            places = _own_places(package) or []
+            files = sorted({file for place in places for file in [place, *place.rglob("*.py")]})
+            texts = [file.read_text("latin-1") for file in files if file.is_file()]
+            self._texts[package] = texts
+            self._add_imports("\n".join(texts))
+
+    def _add_imports(self, text: str) -> None:
+        for after_from, after_import in _IMPORTED.findall(text):
+            for package in re.findall(r"(?:^|,)\s*(\w+)", after_from or after_import):
+                self._add_files(package)
+
+    def _add_function(self, function: FunctionType) -> None:
+        with suppress(OSError, SyntaxError):  # What was typed at a prompt has no source.
+            self._add_imports(source := inspect.getsource(function))
+            quoted, folder = _QUOTED.findall(source), Path(inspect.getfile(function)).parent
+            self.words.update(quoted, (str(folder / word) for word in quoted))
+        module = sys.modules.get(function.__module__)
+        with ExitStack() as stack:
+            if module and module.__name__ not in cloudpickle.list_registry_pickle_by_value():
+                cloudpickle.register_pickle_by_value(module)
+                stack.callback(cloudpickle.unregister_pickle_by_value, module)
+            self._current = function
+            self.dump(function)
+
+    def add(self, value: object) -> str:
+        self.dump(value)
+        for definition in self._definitions:  # It grows meanwhile.
+            if isinstance(definition, FunctionType):
+                self._add_function(definition)
+            else:
+                self.dump((getattr(definition, "__bases__", ()), *_members(definition)))
+        for package in [name for name, places in self._places.items() if places]:
+            self._add_files(package)
+        return digest([self.hash.hexdigest(), sorted(filter(None, self._texts.values()))])
+
+
+def _members(owner: type | ModuleType) -> Iterator[tuple[bytes, Any]]:
+    for name, member in vars(owner).items():
+        if inspect.isroutine(member) or not name.startswith(("__", "_abc_")):
+            yield name.encode(), member
+
+
+def identify(value: object) -> Identity:
+    """What cannot be pickled gets an identity that nothing else has, and so trains again."""
+    pickler = _Pickler()
+    try:
+        return Identity(pickler.add(value), pickler.words, pickler.empty_lists)
+    except Exception as error:  # An object's own `__reduce__` can raise anything.
+        return Identity(secrets.token_hex(8), set(), [], str(error))
+
+
+def strings(config: Any) -> Iterator[str]:
+    if isinstance(config, str):
+        yield config
+    elif isinstance(config, Mapping | list):
+        for item in config.values() if isinstance(config, Mapping) else config:
+            yield from strings(item)
