@@ -1,11 +1,16 @@
 """Evolutional dropout's time and memory, beside standard dropout and a textbook version."""
 
+import os
+import sys
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from functools import partial
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks.harness import Row, interleave, ratio
 from lightning_sdr.dropout import DataDependentDropout, EvolutionalDropout
@@ -86,6 +91,47 @@ def densenet_ratios(device: torch.device, batch: int, rounds: int = 15) -> dict[
     return {sampler: ratio(times[sampler], times["step"], digits=3) for sampler in SAMPLERS}
 
 
+class _Launches(TorchDispatchMode):
+    """Counts torch's operations, other than views and allocations."""
+
+    count = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        self.count += not function.is_view and "empty" not in function.__name__
+        return function(*args, **kwargs or {})
+
+
+def count_launches(layer: Layer, x: Tensor) -> int:
+    """Count torch's operations and Triton's kernels in one forward and backward pass."""
+    work, launches = forward_and_backward(layer, x), _Launches()
+    work()  # The first call checks the kernels.
+    with ExitStack() as stack:
+        if jit := sys.modules.get("triton.runtime.jit"):
+            bind = jit.KernelInterface.__getitem__
+
+            def counted(kernel: object, grid: object) -> Callable[..., None]:
+                def launch(*arguments: object, **options: object) -> None:
+                    before = launches.count  # The interpreter uses torch to copy its arguments.
+                    bind(kernel, grid)(*arguments, **options)
+                    launches.count = before + 1
+
+                return launch
+
+            stack.enter_context(mock.patch.object(jit.KernelInterface, "__getitem__", counted))
+        with launches:
+            work()
+    return launches.count
+
+
+def launches(device: torch.device) -> Iterator[Row]:
+    """On a CPU, TRITON_INTERPRET=1 gives the count of CUDA's kernels."""
+    x = activations((32, 512), device)
+    for sampler in SAMPLERS:
+        what = f"`EvolutionalDropout`, {sampler}: launches, forward and backward"
+        count = count_launches(EvolutionalDropout(sampler=sampler), x)
+        yield Row(what, str(count), "at most 6 on CUDA")
+
+
 def bytes_kept(layer: nn.Module, x: Tensor) -> int:
     sizes = []
 
@@ -108,6 +154,18 @@ def memory(device: torch.device) -> Iterator[Row]:
                 f"{each:.2f} bytes an element, plus 4 a unit",
                 "at most 2, plus 4 a unit",
             )
+
+
+def noise(device: torch.device) -> Iterator[Row]:
+    """The squared change to Gaussian values, over the p/(1 − p) of standard dropout."""
+    x = torch.randn(256, 1000, generator=torch.Generator().manual_seed(0)).to(device)
+    for p in [0.05, 0.1, 0.2, 0.3, 0.5]:
+        for sampler in [None, "multinomial"]:
+            added = (
+                EvolutionalDropout(p, sampler=sampler)(x) - x
+            ).square().sum() / x.square().sum()
+            what = f"`sampler={sampler!r}` at p = {p}: noise over `nn.Dropout`'s"
+            yield Row(what, f"{added * (1 - p) / p:.1f}×")
 
 
 def scaling(device: torch.device) -> Iterator[Row]:
@@ -138,7 +196,10 @@ def sparse_scaling(device: torch.device) -> Iterator[Row]:
 
 
 def run(device: torch.device) -> Iterator[Row]:
-    for benchmark in [speed, share_of_densenet_step, memory, scaling]:
+    yield from launches(device)
+    if os.getenv("TRITON_INTERPRET") == "1":  # The interpreter's times say nothing.
+        return
+    for benchmark in [speed, share_of_densenet_step, memory, noise, scaling]:
         yield from benchmark(device)
     if device.type != "mps":  # There, sparse masks are drawn on the CPU.
         yield from sparse_scaling(device)

@@ -26,6 +26,7 @@ class EvolutionalDropoutCallback(PortableCallback):
 
     Each training batch runs with the global generator seeded from the fit's seed, the rank, the
     epoch and the batch, so masks differ between ranks and continue exactly after a resume.
+    That seeds whatever else the step draws too. The generator is put back after each batch.
 
     Args:
         p: One rate for every layer. By default each keeps its own.
@@ -36,7 +37,8 @@ class EvolutionalDropoutCallback(PortableCallback):
         sampler: multinomial, as in the paper, or bernoulli, which is gentler. By default a layer
             is multinomial while its rate is at least 0.3 and Bernoulli below, and is standard
             dropout for a batch of fewer than 8 rows. A resumed run keeps the choice it began with.
-        log_histograms: Send each layer's probabilities to TensorBoard after every epoch.
+        log_histograms: Send each layer's probabilities to TensorBoard after every epoch, as
+            evolutional_dropout/NAME.
     """
 
     def __init__(

@@ -10,7 +10,7 @@ from lightning_sdr.dropout.intervals import TICKETS, interval_ends, random_ticke
 from lightning_sdr.dropout.probabilities import keep_probabilities
 from lightning_sdr.dropout.units import Axes, row_blocks
 
-_LARGEST_INT16 = 2**15 - 1
+LARGEST_INT16 = 2**15 - 1
 # Up to this k, a count leaves int16's range around its mean with probability below 1e-55.
 _MOST_DRAWS_FOR_INT16 = 2**24
 
@@ -30,7 +30,7 @@ def _rounded_means(scale: Tensor) -> Tensor:
 def _storage(dead: Tensor, scale: Tensor, k: int) -> tuple[Tensor, torch.dtype, bool]:
     """Return what each unit's count starts from, the counts' dtype, and if they are centred."""
     start = dead.int()
-    centred = _LARGEST_INT16 < k <= _MOST_DRAWS_FOR_INT16
+    centred = LARGEST_INT16 < k <= _MOST_DRAWS_FOR_INT16
     if centred:
         start -= _rounded_means(scale).int()
     return start, torch.int16 if k <= _MOST_DRAWS_FOR_INT16 else torch.int32, centred
@@ -90,7 +90,7 @@ def bernoulli_mask(probabilities: Tensor, k: int, n_rows: int) -> Mask:
     return Mask(kept, levels / tickets)
 
 
-def _times_mask(x: Tensor, counts: Tensor, scale: Tensor, centred: bool) -> Tensor:
+def times_mask(x: Tensor, counts: Tensor, scale: Tensor, centred: bool) -> Tensor:
     if x.is_cpu:  # There, arithmetic on two dtypes makes a second temporary.
         mask = counts.to(scale.dtype)
         (mask.add_(_rounded_means(scale)) if centred else mask).mul_(scale)
@@ -108,12 +108,12 @@ class _ApplyMask(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, counts: Tensor, scale: Tensor, centred: bool) -> Tensor:
         ctx.save_for_backward(counts, scale)
         ctx.centred = centred
-        return _times_mask(x, counts, scale, centred)
+        return times_mask(x, counts, scale, centred)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
         counts, scale = ctx.saved_tensors
-        return _times_mask(gradient, counts, scale, ctx.centred), None, None, None
+        return times_mask(gradient, counts, scale, ctx.centred), None, None, None
 
 
 def apply_mask(x: Tensor, mask: Mask, axes: Axes) -> Tensor:
@@ -121,6 +121,6 @@ def apply_mask(x: Tensor, mask: Mask, axes: Axes) -> Tensor:
     scale = mask.scale.view(axes.unit_shape)
     # The compiler chooses what to keep, and the kind of Function that `torch.func` takes is slow.
     if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
-        return _times_mask(x, counts, scale, mask.centred)
+        return times_mask(x, counts, scale, mask.centred)
     masked: Tensor = _ApplyMask.apply(x, counts, scale, mask.centred)
     return masked

@@ -10,7 +10,7 @@ from typing_extensions import override
 
 from lightning_sdr._checks import check_choice, check_integer, check_number
 from lightning_sdr._errors import RefusalError
-from lightning_sdr.dropout import dense, sparse
+from lightning_sdr.dropout import dense, fused, sparse
 from lightning_sdr.dropout.probabilities import (
     Data,
     at_least_float32,
@@ -95,6 +95,9 @@ class SampledDropout(nn.Dropout):
         k = number_of_draws(self.p, self.k, axes.n_units)
         bernoulli = self._is_bernoulli(input, axes.n_units)
         fixed = self._fixed_probabilities(input, axes.n_units)
+        if result := fused.try_dropout(input, axes, fixed, k, bernoulli):
+            self._record(result[1])
+            return result[0]
         draw = dense.bernoulli_mask if bernoulli else dense.multinomial_mask
         probabilities = self._probabilities(input, fixed).to(at_least_float32(input.dtype))
         return dense.apply_mask(input, draw(probabilities, k, axes.n_rows), axes)
@@ -120,11 +123,15 @@ class SampledDropout(nn.Dropout):
 class EvolutionalDropout(SampledDropout):
     """Dropout that favours the units with the largest second moments in the current batch.
 
+    Each process uses its own batch. As in `nn.Dropout`, p = 0 changes nothing and p = 1 gives
+    zeros. Dense masks round each probability to a multiple of about 2⁻²⁹ or finer (2⁻¹⁶ for the
+    Bernoulli sampler on a CPU), never to 0, and divide by that, so the mean stays exact.
+
     Args:
         p: The dropout rate. It sets k = round(d·(1 − p)) draws over d units.
         k: The number of draws, in place of the one that `p` implies.
         units: `"element"`, `"channel"` or `"last"`. By default `"last"` for 3-D input and
-            `"element"` otherwise.
+            `"element"` otherwise. Under `"element"`, a sequence's noise depends on its padding.
         sampler: `"multinomial"`, as in the paper, or `"bernoulli"`, which is gentler. `None`
             is multinomial while `p` is at least 0.3 and Bernoulli below, and is standard dropout
             for a batch with fewer than 8 values of each unit. A single row always gets that.
@@ -189,6 +196,10 @@ class EvolutionalDropout(SampledDropout):
 
 class MultinomialDropout(SampledDropout):
     """Dropout with fixed probabilities, for dense, COO and CSR input.
+
+    The probabilities are saved in the `state_dict`, and stay float32 under `half()`. A sparse
+    matrix comes back in its layout, with dropped entries as explicit zeros. Its masks have the
+    dense law, and cost in proportion to its non-zeros. For MPS they are drawn on the CPU.
 
     Args:
         probabilities: One weight a unit, scaled here to sum to 1. `None` is uniform dropout.

@@ -169,9 +169,12 @@ def inject_evolutional_dropout(
 ) -> Injection:
     """Replace the model's dropout layers in place, and return a handle with `.remove()`.
 
+    A glob that matches nothing is an error. A layer's `inplace` is ignored.
+
     Args:
         p: One rate for every layer. By default each keeps its own.
         after: Globs on module names. Add dropout behind these instead of replacing; needs `p`.
+            Of a tuple, such as an LSTM's output, the first item is masked.
         include: Globs on module names. Only these are changed.
         exclude: Globs on module names. These are left alone.
         units: As in `EvolutionalDropout`. By default `"channel"` for `Dropout1d/2d/3d`.

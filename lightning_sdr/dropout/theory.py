@@ -68,6 +68,8 @@ def dropout_regularizer(
 ) -> Tensor:
     """Return what multinomial dropout adds to the logistic loss, to second order (equation 4).
 
+    It takes q = sigmoid(wᵀx); the paper's halved argument is a misprint.
+
     Args:
         weight: The logistic model's weights, one a feature. The result is differentiable in it.
 

@@ -1,4 +1,4 @@
-"""The path that accelerators take: on each that is here, and on a CPU that poses as one."""
+"""The torch form for accelerators: on each that is here, and on a CPU that poses as one."""
 
 import copy
 from types import SimpleNamespace
@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import DataLoader
 
 from lightning_sdr import EvolutionalDropoutCallback
+from lightning_sdr._triton import SWITCH
 from lightning_sdr.dropout import (
     DataDependentDropout,
     EvolutionalDropout,
@@ -35,6 +36,7 @@ compiling = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::Us
 
 @pytest.fixture(params=["cpu", *ACCELERATORS])
 def accelerator(request, monkeypatch):
+    monkeypatch.setenv(SWITCH, "0")
     if request.param == "cpu":
         monkeypatch.setattr(torch.Tensor, "is_cpu", False, raising=False)
         monkeypatch.delattr(dense, "alias_table")
