@@ -66,8 +66,8 @@ def _draw(x: Tensor, plan: _Plan, fixed: Tensor | None, k: int, bernoulli: bool)
 def _times_mask(x: Tensor, mask: dense.Mask, plan: _Plan) -> Tensor:
     from lightning_sdr.dropout import kernels
 
-    tensors = (tensor.contiguous() for tensor in (x, mask.counts, mask.scale))
-    return kernels.apply_stored(*tensors, kernels.tile(*plan.sizes), mask.centred)
+    x, counts, scale = (tensor.contiguous() for tensor in (x, mask.counts, mask.scale))
+    return kernels.apply_stored(x, counts, scale, kernels.tile(*plan.sizes), mask.centred)
 
 
 def _check(bernoulli: bool, device: torch.device) -> None:
@@ -102,7 +102,7 @@ def _is_plain(x: Tensor) -> bool:
         type(x) in (Tensor, nn.Parameter)
         and not (x._is_zerotensor() or x.is_neg())
         and not torch._C._are_functorch_transforms_active()
-        and not torch.jit.is_tracing()
+        and not torch._C._get_tracing_state()
         and torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is None
     )
 

@@ -59,7 +59,7 @@ class SampledDropout(nn.Dropout):
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "_sampler" not in state:  # A model that release 0.1.0 pickled whole.
             state = state | {"_sampler": state["sampler"], "_has_trained": True}
-        super().__setstate__(state)
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
 
     def _is_bernoulli(self, x: Tensor, n_units: int) -> bool:
         return self.sampler == "bernoulli"
