@@ -28,7 +28,15 @@ class NoiseCallback(Options, NoiseAccess, Shipping):
 
     @override
     def _trained(self) -> Trained:
-        engine = self._step.engine
-        engine.refresh()
-        names = [slot.name for slot in engine.active_slots()]
-        return Trained(engine.model, self.rule, names, self.merge_lora)
+        return _trained_by(self._step)
+
+    @override
+    def _trained_alongside(self) -> list[Trained]:
+        others = [step for step in self._step.others if step.model is self._step.model]
+        return [_trained_by(step) for step in others if step.rounds_evaluation]
+
+
+def _trained_by(step: Step) -> Trained:
+    step.engine.refresh()
+    names = [slot.name for slot in step.engine.active_slots()]
+    return Trained(step.engine.model, step.rule, names, step.selection.merge_lora)

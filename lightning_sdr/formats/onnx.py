@@ -90,7 +90,7 @@ def _dequantizer(
     dtype = next((d for d in _FLOATS if torch.equal(product.to(d).float(), values)), None)
     if dtype is None:
         raise RefusalError(f"{name!r} does not lie on the grid of its run; export it as .pt2.")
-    nodes = []
+    nodes: list[onnx.NodeProto] = []
 
     def add(operator: str, *inputs: str, **attributes: int) -> str:
         output = f"{name}.{len(nodes)}"

@@ -3,6 +3,7 @@
 import json
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -49,9 +50,7 @@ def pack(
         if name in ties and state.get(ties[name]) is tensor:
             continue
         if (weight := chosen.get(name)) is None:
-            tensors[name] = _narrowest(
-                tensor, lambda narrow, t=tensor: torch.equal(narrow.to(t), t)
-            )
+            tensors[name] = _narrowest(tensor, partial(_holds, tensor))
             continue
         scales = _stored_scales(weight, tensor, widened=stays_packed)
         parts = zip(
@@ -116,6 +115,10 @@ def _as_stored(model: Any, name: str, tensor: Tensor) -> dict[str, Tensor]:
     if tensor.dim() != 3 or name.endswith(".weight"):
         return {name: tensor}
     return dict(revert_weight_conversion(model, {name: tensor}))
+
+
+def _holds(tensor: Tensor, narrow: Tensor) -> bool:
+    return torch.equal(narrow.to(tensor), tensor)
 
 
 def _narrowest(tensor: Tensor, serves: Callable[[Tensor], bool]) -> Tensor:

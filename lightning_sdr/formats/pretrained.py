@@ -13,7 +13,7 @@ from torch import Tensor, distributed, nn
 from lightning_sdr._errors import RefusalError
 from lightning_sdr._names import is_a, plain_name, some_names
 from lightning_sdr._output import staging
-from lightning_sdr.formats import packing
+from lightning_sdr.formats import adapters, packing
 from lightning_sdr.formats.torchao import held_integers
 from lightning_sdr.noise import shards
 from lightning_sdr.noise.deploy import IntegerWeight, integer_weights
@@ -46,16 +46,29 @@ def save_pretrained(
         include: Globs of the parameters to round, frozen ones too; by default all matrices.
         exclude: Globs of those to leave exact.
     """
+    adapters.check_merged(model)  # First: the rule may not fit an adapter's own weights.
+    weights = integer_weights(model, rule, include=include, exclude=exclude)
+    write_folder(model, weights, folder, packed=packed)
+
+
+def write_folder(
+    model: nn.Module, weights: list[IntegerWeight], folder: str | os.PathLike[str], *, packed: bool
+) -> None:
+    """`save_pretrained`, for these records and whatever `to_torchao` has converted."""
     if packed:
         packing.check_installed()
-    weights = held_integers(model)
-    if include != [] or not weights:  # After to_torchao, a callback may have no floats to name.
-        weights += integer_weights(model, rule, include=include, exclude=exclude)
+    adapters.check_merged(model)
+    weights = weights + held_integers(model)
     owner = _owner(model, weights)
+    with adapters.unwrapped_layers(owner):
+        _save(owner, weights, Path(folder), packed)
+
+
+def _save(owner: Any, weights: list[IntegerWeight], folder: Path, packed: bool) -> None:
     state, rounded = _rounded_state(owner, weights)
     if distributed.is_available() and distributed.is_initialized() and distributed.get_rank() > 0:
         return
-    with staging(Path(folder)) as staged:
+    with staging(folder) as staged:
         if packed:
             state, quantization = packing.pack(owner, state, rounded)
             _write(owner, state, staged, quantization)
@@ -93,8 +106,6 @@ def _owner(model: nn.Module, weights: Sequence[IntegerWeight]) -> Any:
     (owner,) = owners
     if getattr(owner, "hf_quantizer", None) is not None:
         raise RefusalError("The model was loaded quantised; save_pretrained needs its floats.")
-    if any(is_a(module, "BaseTunerLayer") for module in owner.modules()):
-        raise RefusalError("The model has peft adapters; call merge_and_unload() first.")
     return owner
 
 
@@ -116,13 +127,15 @@ def _rounded_state(
 def _write(
     model: Any, state: Mapping[str, Tensor], folder: Path, quantization: dict[str, Any] | None
 ) -> None:
-    own_config, model.config = model.config, copy.deepcopy(model.config)  # Saving edits it.
+    # Packed tensors keep the model's own names: the loader cannot split or join them.
+    naming = {"save_original_format": False} if quantization else {}
+    # Saving edits the config, and of a model that was given adapters it writes those alone.
+    own = model.config, model._hf_peft_config_loaded
+    model.config, model._hf_peft_config_loaded = copy.deepcopy(model.config), False
     try:
-        # Packed tensors keep the model's own names: the loader cannot split or join them.
-        naming = {"save_original_format": False} if quantization else {}
         model.save_pretrained(folder, state_dict=dict(state), **naming)
     finally:
-        model.config = own_config
+        model.config, model._hf_peft_config_loaded = own
     file = folder / "config.json"
     config = json.loads(file.read_text(encoding="utf-8"))
     if quantization:

@@ -2,6 +2,7 @@
 
 import glob
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_sdr._errors import RefusalError
-from lightning_sdr.noise import shards
+from lightning_sdr.noise import lora, shards
 from lightning_sdr.noise.engine import Engine
 from lightning_sdr.noise.grids import GRIDS, Levels
 from lightning_sdr.noise.presenter import masks
@@ -68,7 +69,10 @@ def trained_rules(checkpoint: Mapping[str, Any]) -> list[tuple[Rounding, list[st
 def round_as_trained(model: nn.Module, checkpoint: Mapping[str, Any]) -> list[str]:
     """Round in place what a loaded checkpoint's `Rounding` callbacks rounded; return the names."""
     rules = trained_rules(checkpoint)
-    return [name for rule, globs in rules for name in round_weights(model, rule, include=globs)]
+    states = [saved for saved in checkpoint.get("callbacks", {}).values() if "rule" in saved]
+    merges = any(s["rule"].get("grid") and s["rule"].get("merge_lora") for s in states)
+    with lora.merged(model, keep=True) if merges else nullcontext():
+        return [name for rule, globs in rules for name in round_weights(model, rule, include=globs)]
 
 
 @dataclass(frozen=True)

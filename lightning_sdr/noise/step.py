@@ -88,6 +88,7 @@ class Step:
         self._key: tuple[int | str, ...] = ()
         self._stepped: list[Ids] = []
         self._samples = 0
+        self.others: list[Step] = []
         self.noisy = self.may_wait = self._ever_noisy = False
 
     @property
@@ -118,6 +119,7 @@ class Step:
 
     def begin_run(self, position: Position, steps: list[int], others: "list[Step]") -> None:
         """`steps` are each optimiser's so far, and `others` share the model."""
+        self.others = others
         self.cadence.begin_run(position, steps)
         self.selection.check_disjoint(self.engine.select(), (o.engine.select() for o in others))
         self.selection.warn_of_gaps(self.engine.model)

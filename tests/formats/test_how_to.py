@@ -97,3 +97,9 @@ def test_onnx_runtime_runs_the_exported_integers():
     assert names["probabilities"].sum() == pytest.approx(1)
     floats = torch.load(Path(export[1], "checkpoints/last.ckpt"))["state_dict"].values()
     assert Path("small.onnx").stat().st_size < sum(tensor.nbytes for tensor in floats) / 4
+
+
+def test_the_lora_folder_is_the_rounded_merge(page):
+    exec(block("merge_lora"), page)
+    expected = rounded_copy(page["adapted"].merge_and_unload(), Q4_0, include="*.layers.*")
+    assert_same(output(AutoModelForCausalLM.from_pretrained("merged")), output(expected))

@@ -62,7 +62,7 @@ def slow(*values):
     ("bits", "group_size", "grid", "dtype", "stored"),
     [
         (4, 32, "signed", torch.float32, "INT4"),
-        (3, None, "torchao", torch.bfloat16, "INT4"),
+        slow(3, None, "torchao", torch.bfloat16, "INT4"),
         slow(2, 16, "signed", torch.float32, "INT2"),
         slow(4, None, "signed", torch.float16, "INT4"),
         slow(4, 32, "torchao", torch.float32, "INT4"),

@@ -20,6 +20,7 @@ import transformers as hf
 from lightning_sdr.formats.packing import LOADED_PACKED
 from lightning_sdr.integrations.transformers import WeightNoiseCallback as HfCallback
 from tests.formats.support import IDS, Q4_0, assert_same, output, rounded_copy, snapshot, tiny
+from tests.helpers import run_two_processes
 
 
 def stored(folder):
@@ -214,3 +215,11 @@ def test_the_hugging_face_callback_saves_the_model_as_it_predicted(tmp_path):
     predicted = torch.from_numpy(trainer.predict(rows).predictions)
     callback.save_pretrained(tmp_path / "out")
     assert_same(output(hf.AutoModelForCausalLM.from_pretrained(tmp_path / "out")), predicted)
+
+
+@pytest.mark.slow
+def test_two_processes_write_one_whole_folder():
+    run_two_processes("tests.formats.two_processes")
+    expected = output(rounded_copy(tiny(tie_word_embeddings=True), Q4_0))
+    for folder in ("by_all", "by_the_first", "sharded", "sharded_floats"):
+        assert_same(output(hf.AutoModelForCausalLM.from_pretrained(folder)), expected)
