@@ -4,12 +4,16 @@ from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
-from lightning.pytorch import Callback, LightningDataModule, Trainer
+from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.core.mixins.hparams_mixin import _given_hyperparameters_context
+from lightning.pytorch.utilities.model_helpers import _restricted_classmethod
 from torch.optim import Optimizer
 
 from lightning_sdr._versions import is_older
+
+# A classmethod that refuses a call on an instance, as Lightning's `load_from_checkpoint` does.
+only_on_the_class = _restricted_classmethod
 
 
 def callbacks_of(trainer: Trainer) -> list[Callback]:
@@ -118,3 +122,8 @@ def is_overfitting(trainer: Trainer) -> bool:
 def skip_this_save(saver: ModelCheckpoint, trainer: Trainer) -> None:
     """It skips a step that it believes saved, and has no public switch."""
     saver._last_global_step_saved = trainer.global_step
+
+
+def trainer_of(module: LightningModule) -> Trainer | None:
+    """Unlike `module.trainer`, this does not raise if there is none."""
+    return module._trainer

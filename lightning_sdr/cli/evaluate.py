@@ -64,7 +64,7 @@ def main(command: str, argv: Sequence[str]) -> None:
     ckpt_path = config.pop("ckpt_path", None)
     checkpoint = read_checkpoint(ckpt_path)
     run = _build(command, request, config, ckpt_path, checkpoint or {})
-    with explaining_a_misfit(run.model, ckpt_path, checkpoint):
+    with explaining_a_misfit(run.model, ckpt_path):
         options = {"datamodule": run.data, "ckpt_path": ckpt_path, **safe_loading(run.trainer)}
         note = None if command == "validate" else note_on_test_data(run)
         rows: dict[str, object] = {"note": note, "checkpoint": ckpt_path or "none"}

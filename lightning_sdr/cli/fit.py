@@ -20,12 +20,11 @@ from lightning_sdr.callbacks.internals import callbacks_of
 from lightning_sdr.cli.checkpoints import LastCheckpoint, WholeWindows
 from lightning_sdr.cli.failures import is_out_of_memory
 from lightning_sdr.cli.loading import (
-    Checkpoint,
     check_resumable,
     explaining_a_misfit,
     load_weights,
     read_checkpoint,
-    read_start,
+    start_file,
     with_start_config,
 )
 from lightning_sdr.cli.printing import hide_advertising, print_rows, printed_config
@@ -62,8 +61,7 @@ def main(argv: Sequence[str]) -> None:
     config = resolve(argv)
     ckpt_path = config.pop("ckpt_path", None)
     # A resume has come further than the weights that its run started from.
-    source = ckpt_path or config.get("start_from")
-    checkpoint = read_checkpoint(ckpt_path) if ckpt_path else read_start(source)
+    source = ckpt_path or (config.get("start_from") and start_file(config["start_from"]))
     resumed = interrupted_folder(config, ckpt_path)
     folder = resumed or new_folder(config, describe(argv).name)
     with _removing_on_bad_input(None if resumed else folder), writing_to(folder), locked(folder):
@@ -76,10 +74,10 @@ def main(argv: Sequence[str]) -> None:
             raise RefusalError("The model has no training data or no training_step; see --data.")
         _check_can_train(run)
         _name_unrounded_layers(config, run)
-        if source and checkpoint:
-            _prepare_loading(run, source, checkpoint, resuming=bool(ckpt_path))
+        if source:
+            _prepare_loading(run, source, resuming=bool(ckpt_path))
         with (
-            explaining_a_misfit(run.model, source, checkpoint),
+            explaining_a_misfit(run.model, ckpt_path),
             refusing_bad_settings(run.trainer),
             _saying_how_to_resume(run.trainer, folder),
         ):
@@ -128,7 +126,9 @@ def _name_unrounded_layers(config: Config, run: Run) -> None:
         notify(f"The frozen {few(frozen)} stay exact; --weight_noise.frozen true rounds them too.")
 
 
-def _prepare_loading(run: Run, path: str, checkpoint: Checkpoint, *, resuming: bool) -> None:
+def _prepare_loading(run: Run, path: str, *, resuming: bool) -> None:
+    if (checkpoint := read_checkpoint(path)) is None:
+        return
     if isinstance(run.data, ImageDataModule) and (card := find_card(checkpoint)):
         run.data.follow(card, classes_only=True)
     if resuming:

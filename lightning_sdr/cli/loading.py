@@ -62,24 +62,21 @@ def with_start_config(argv: Sequence[str]) -> list[str]:
     if words or "--start_from" not in names:
         return list(argv)
     at = names.index("--start_from")
-    if (value := flags[at][1]) in (None, "null"):
+    if (place := flags[at][1]) is None or place == "null":
         return list(argv)
-    if not Path(str(value)).expanduser().exists():
-        raise RefusalError(f"--start_from {value} does not exist; give a run or a checkpoint.")
-    path = _checkpoint_in(Path(str(value)).expanduser(), must_be_run=True)
+    path = Path(start_file(place))
     overlays = set(overlay_names()) - {PRETRAINED}
     named = any(flag in _NAMING_A_MODEL and value not in overlays for flag, value in flags[:at])
     config = None if named else _config_beside(path)
     return [*([f"--config={config}"] if config else []), *argv, f"--start_from={path}"]
 
 
-def read_start(path: str | None) -> Checkpoint | None:
-    if path is None:
-        return None
-    file = _checkpoint_in(Path(path).expanduser(), must_be_run=True)
-    if not file.is_file():
-        raise RefusalError(f"start_from must be a run's folder or one local file, got {path}.")
-    return read_checkpoint(str(file))
+def start_file(place: str) -> str:
+    """Return the checkpoint that `start_from` means."""
+    path = _checkpoint_in(Path(place).expanduser(), must_be_run=True)
+    if not path.is_file():
+        raise RefusalError(f"--start_from {place} is neither a run's folder nor a local file.")
+    return str(path)
 
 
 def _config_beside(checkpoint: Path) -> Path | None:
@@ -142,19 +139,18 @@ def check_resumable(path: str, checkpoint: Checkpoint, trainer: Trainer) -> None
 
 
 def load_weights(model: LightningModule, path: str, checkpoint: Checkpoint) -> None:
-    with explaining_a_misfit(model, path, checkpoint):
+    with explaining_a_misfit(model, path):
         model.load_state_dict(checkpoint["state_dict"], strict=model.strict_loading)
 
 
 @contextmanager
-def explaining_a_misfit(
-    model: LightningModule, path: str | None, checkpoint: Checkpoint | None
-) -> Iterator[None]:
+def explaining_a_misfit(model: LightningModule, path: str | None) -> Iterator[None]:
     """Compare after a failure and not before, as a model may make its layers while it loads."""
     try:
         yield
     except RuntimeError:
-        if checkpoint and model.global_step == 0 and (misfit := _misfit(model, checkpoint)):
+        checkpoint = read_checkpoint(path) if model.global_step == 0 else None
+        if checkpoint and (misfit := _misfit(model, checkpoint)):
             raise RefusalError(
                 f"{path} does not fit this config's model ({misfit}); use its run's config.yaml."
             ) from None

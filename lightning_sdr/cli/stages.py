@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 
 from lightning.pytorch.utilities.model_helpers import is_overridden
-from torch.nn.parameter import is_lazy
+from torch import nn
 
 from lightning_sdr._errors import RefusalError
 from lightning_sdr.cli.failures import DIVERGED
@@ -31,9 +31,9 @@ def note_on_test_data(run: Run) -> str | None:
 
 def check_not_diverged(run: Run, metrics: Mapping[str, float]) -> None:
     """Fail the command if its scores mean nothing. A metric other than a loss may well be NaN."""
-    broken = [name for name, value in metrics.items() if "loss" in name and math.isnan(value)]
-    if run.trainer.world_size == 1:  # A process may hold only a share of the weights.
-        weights = run.model.named_parameters()
-        broken += [name for name, value in weights if not is_lazy(value) and value.isnan().any()]
+    broken = [name for name in metrics if name.endswith("loss") and math.isnan(metrics[name])]
+    if run.trainer.world_size == 1:  # Otherwise a process may hold only a share of the weights.
+        plain = [pair for pair in run.model.named_parameters() if type(pair[1]) is nn.Parameter]
+        broken += [name for name, weight in plain if weight.isnan().any()]
     if broken:
         raise RefusalError(f"{broken[0]} is NaN; {DIVERGED}")

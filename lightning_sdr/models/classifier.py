@@ -16,7 +16,13 @@ from typing_extensions import override
 from lightning_sdr._checks import check_number
 from lightning_sdr._errors import RefusalError
 from lightning_sdr._seeding import derive_seed, seeded_global_generator
-from lightning_sdr.callbacks.internals import batches_done, callbacks_of, datamodule_of
+from lightning_sdr.callbacks.internals import (
+    batches_done,
+    callbacks_of,
+    datamodule_of,
+    only_on_the_class,
+    trainer_of,
+)
 from lightning_sdr.data.card import DataCard, find_card
 from lightning_sdr.data.images import ImageDataModule
 from lightning_sdr.data.progress import SavedSeed
@@ -83,7 +89,7 @@ class ImageClassifier(LightningModule):
         # A checkpoint whose weights are being loaded, and are still to be rounded.
         self._unrounded: dict[str, Any] | None = None
 
-    @classmethod
+    @only_on_the_class
     @override
     def load_from_checkpoint(cls, *args: Any, rounded: bool = True, **kwargs: Any) -> Self:
         """Load as Lightning does. Weights trained with `Rounding` are rounded as in validation.
@@ -198,7 +204,7 @@ class ImageClassifier(LightningModule):
             self._seed.load_state_dict(checkpoint[_SEED_KEY])
         self._unrounded = None
         # A fit goes on from the exact weights, and a callback rounds for itself.
-        trainer = self._trainer
+        trainer = trainer_of(self)
         if trainer and (trainer.state.fn == "fit" or rounding_callbacks(callbacks_of(trainer))):
             return
         try:

@@ -83,7 +83,7 @@ BAD_INPUT = [
     (f"{Q} --trainer.callbacks+=EarlyStopping", "add --trainer.callbacks.monitor"),
     (f"{Q} --optimizer Adam --optimizer.rate 1", "Adam has no argument 'rate'"),
     (f"{Q} --config '{{data: {{init_args: {{size: 3}}}}}}'", "DigitsDataModule has no argument"),
-    (f"{Q} --start_from gone", "--start_from gone does not exist"),
+    (f"{Q} --start_from gone", "--start_from gone is neither"),
     (f"test {OWN_MODEL}", "nothing to test"),
 ]
 

@@ -10,6 +10,7 @@ from lightning_sdr.data import DigitsDataModule
 from lightning_sdr.models import LitMLP
 from tests.cli.commands import (
     OWN_MODEL,
+    QUIET,
     TINY,
     assert_same_training,
     load,
@@ -141,3 +142,13 @@ def test_the_callbacks_work_in_a_users_own_lightning_cli(monkeypatch):
     rule, dropout = LightningCLI(Regressor, Lines).trainer.callbacks[:2]
     assert {value for sigma in rule.sigma.values() for value in sigma.flatten().tolist()} == {0.125}
     assert list(dropout.probabilities) == ["net.1"]
+
+
+@pytest.mark.filterwarnings("ignore::jsonargparse._deprecated.JsonargparseDeprecationWarning")
+def test_our_models_show_and_save_the_shared_arguments_in_a_users_own_lightning_cli(monkeypatch):
+    flags = f"""fit --seed_everything 0 --model lightning_sdr.models.LitMLP --model.momentum 0.5
+        --data.train_size 8 --trainer.max_epochs 1 --trainer.logger false {QUIET}"""
+    monkeypatch.setattr(sys, "argv", ["train.py", *flags.split()])
+    path = LightningCLI(None, DigitsDataModule).trainer.checkpoint_callback.best_model_path
+    model = LitMLP.load_from_checkpoint(path)
+    assert (model.momentum, model.learning_rate, model.weight_decay) == (0.5, 0.05, 1e-4)

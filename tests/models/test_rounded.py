@@ -69,3 +69,8 @@ def test_a_quantizer_of_the_users_own_is_asked_for():
     exact, _ = train(Rounding(quantizer=torch.sign))
     with pytest.warns(UserWarning, match=r"round_weights\(model, Rounding\(quantizer"):
         assert_same(LitMLP.load_from_checkpoint("model.ckpt").state_dict(), exact)
+
+
+def test_loading_into_an_instance_is_still_refused():
+    with pytest.raises(TypeError, match="cannot be called on an instance"):
+        LitMLP().load_from_checkpoint("model.ckpt")
