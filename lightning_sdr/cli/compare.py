@@ -1,18 +1,35 @@
 """`lightning-sdr compare`."""
 
 import argparse
+import inspect
+import re
 from collections.abc import Sequence
-from dataclasses import fields
 from difflib import get_close_matches
 from typing import Any
 
 from lightning_sdr import experiments
 from lightning_sdr._errors import RefusalError
-from lightning_sdr.experiments.plan.options import Options, option_names, switch_names
+from lightning_sdr.experiments.plan.options import FILE_KEYS, FLAGS, SWITCHES, Options
+
+# How argparse reads the options that are neither one word of text nor a switch.
+_READING: dict[str, dict[str, Any]] = {
+    "arms": {"nargs": "+", "metavar": "NAME"},
+    "mode": {"choices": ("min", "max")},
+    "negligible": {"type": float, "metavar": "SIZE"},
+    "grid": {"nargs": "+", "action": "extend", "metavar": "KEY=A,B"},
+    "weight_noise": {"nargs": "+", "type": float, "metavar": "SIZE"},
+    "slurm": {"nargs": "*", "metavar": "KEY=VALUE"},
+    **{name: {"nargs": "+", "type": int, "metavar": "N"} for name in ("seeds", "titrate", "bits")},
+    **{
+        name: {"type": int, "metavar": "N"}
+        for name in ("tuning_seeds", "group_size", "noise_draws", "jobs", "threads")
+    },
+    **{name: {"action": argparse.BooleanOptionalAction} for name in SWITCHES},
+}
 
 
 def _parser() -> argparse.ArgumentParser:
-    only_flags = sorted(set(option_names("flag")) - set(option_names("file")))
+    only_flags = sorted(set(FLAGS) - set(FILE_KEYS))
     parser = argparse.ArgumentParser(
         prog="lightning-sdr compare",
         usage="%(prog)s --config RECIPE [--config OVERLAY ...] [--KEY VALUE ...] [options]",
@@ -23,15 +40,10 @@ def _parser() -> argparse.ArgumentParser:
         exit_on_error=False,
         argument_default=argparse.SUPPRESS,
     )
-    for option in fields(Options):
-        if option.name in option_names("flag"):
-            reading = dict(option.metadata["flag"])
-            if option.name in switch_names():
-                reading["action"] = argparse.BooleanOptionalAction
-            default = f" Default: {option.default}." if option.default else ""
-            parser.add_argument(
-                f"--{option.name}", help=option.metadata["about"] + default, **reading
-            )
+    about = dict(re.findall(r"^ {4}(\w+): (.*(?:\n {8}.*)*)", inspect.getdoc(Options) or "", re.M))
+    for name in FLAGS:
+        default = f" Default: {usual}." if (usual := getattr(Options, name)) else ""
+        parser.add_argument(f"--{name}", help=about[name] + default, **_READING.get(name, {}))
     return parser
 
 
@@ -72,7 +84,7 @@ def _slurm(entries: list[str]) -> dict[str, Any]:
 def _refuse_misspelt_options(words: list[str]) -> None:
     """The configs' parser gets these words next, and could suggest only its own options."""
     for flag in (word.partition("=")[0] for word in words if word.startswith("--")):
-        near = get_close_matches(flag[2:], option_names("flag"), 1, 0.8)
+        near = get_close_matches(flag[2:], FLAGS, 1, 0.8)
         if near and "." not in flag and flag != "--model":  # It is close to --mode.
             raise RefusalError(f"{flag} is not an option; did you mean --{near[0]}?")
 

@@ -1,9 +1,8 @@
 """`compare`: plan, run, judge, report."""
 
 import inspect
-import textwrap
 from collections.abc import Callable
-from dataclasses import astuple, dataclass, fields
+from dataclasses import astuple, dataclass
 from pathlib import Path
 from typing import Any, ParamSpec
 
@@ -17,8 +16,7 @@ from lightning_sdr.experiments.plan.options import Options
 from lightning_sdr.experiments.plan.planning import make_plan
 from lightning_sdr.experiments.records import RESULTS, Outcome, Plan
 from lightning_sdr.experiments.report import page
-from lightning_sdr.experiments.report.spreadsheet import results_csv
-from lightning_sdr.experiments.report.terminal import advice_text, print_results
+from lightning_sdr.experiments.report.text import advice_text, print_results, results_csv
 from lightning_sdr.experiments.run.study import carry_out
 from lightning_sdr.experiments.run.tasks import plain_lightning
 from lightning_sdr.experiments.run_spec import digest
@@ -74,22 +72,13 @@ def _compare(given: dict[str, Any]) -> Comparison:
 
 
 def _taking(options: Callable[_P, Options]) -> Callable[_P, Comparison]:
-    """Give `compare` the signature of `Options`, for type checkers and for `help`."""
+    """Give `compare` the signature and docstring of `Options`, for type checkers and `help`."""
     signature = inspect.signature(options).replace(return_annotation=Comparison)
 
     def compare(*args: _P.args, **kwargs: _P.kwargs) -> Comparison:
-        """Train each arm with the same seeds, judge it against the baseline, and give advice.
-
-        An option that is left out, or None, comes from the configs' `compare:` section, or else
-        from its default.
-        """
         return _compare(signature.bind(*args, **kwargs).arguments)
 
-    about = (f"{option.name}: {option.metadata['about']}" for option in fields(Options))
-    lines = [
-        textwrap.fill(line, 96, initial_indent=" " * 4, subsequent_indent=" " * 8) for line in about
-    ]
-    compare.__doc__ = "\n".join([inspect.getdoc(compare) or "", "", "Args:", *lines])
+    compare.__doc__ = options.__doc__
     compare.__qualname__ = compare.__name__
     compare.__signature__ = signature  # type: ignore[attr-defined]
     return compare

@@ -13,7 +13,8 @@ from lightning_sdr.experiments.run_spec import RunSpec, Unit
 from lightning_sdr.experiments.stored import Format, Json
 
 Split = Literal["test", "validation"]
-Grid = Literal["signed", "torchao"]
+RoundingGrid = Literal["signed", "torchao"]
+StateDict = dict[str, Any]
 Condition = Literal["final", "early_stopping", "refreshed", "bits", "weight_noise"]
 
 
@@ -25,7 +26,7 @@ class Arm:
         flags: The arguments with which `fit` gets the run's config.
         changes: The values that differ from the shared config's, by dotted key.
         callbacks: Those that the arm adds to the Trainer's, as objects or a config's entries.
-        grids: What its `Rounding` rules round to.
+        rounding_grids: What its `Rounding` rules round to.
     """
 
     name: str
@@ -34,7 +35,7 @@ class Arm:
     flags: list[str]
     changes: Json
     callbacks: list[Any]
-    grids: set[Grid]
+    rounding_grids: set[RoundingGrid]
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ class Question:
     validation_only: bool
     negligible: float | None
     needs_validation: bool
-    grid: Grid = "signed"
+    rounding_grid: RoundingGrid = "signed"
 
 
 @dataclass(frozen=True)
@@ -107,7 +108,7 @@ class Probe(_Stored, frozen=True):
     group_size: int | None = None
     noise: float = 0.0
     draw: int = 0
-    grid: Grid = "torchao"  # The only one of the second format.
+    grid: RoundingGrid = "torchao"  # The only one of the second format.
 
 
 class Score(_Stored, frozen=True):
@@ -166,7 +167,7 @@ class Measure(_Stored, frozen=True):
     condition: Condition
     level: int | Number | None
     arms: dict[str, Scores]
-    grid: Grid | Literal["symmetric"] | None = None
+    grid: RoundingGrid | Literal["symmetric"] | None = None
     group_size: int | None = None
 
     def __post_init__(self) -> None:
@@ -290,17 +291,6 @@ def _reword_training_loss(results: Results) -> Results:
     return structs.replace(results, measures=list(map(without_praise, results.measures)))
 
 
-def _without_what_does_not_apply(results: Json) -> Json:
-    optional = ("identical_to", "chosen", "tuning", "steps_to_target", "titration")
-    arms = [
-        {"name": arm["name"], "identical_to": arm["identical_to"]}
-        if arm["identical_to"]
-        else {key: value for key, value in arm.items() if value or key not in optional}
-        for arm in results["arms"]
-    ]
-    return results | {"arms": arms}
-
-
 RUN = Format("lightning-sdr run", 3, FinishedRun, "delete its folder, and that run trains again")
 RESULTS = Format(
     "lightning-sdr results",
@@ -308,5 +298,4 @@ RESULTS = Format(
     Results,
     "restore it, or compare again",
     {1: _name_the_first_grid, 2: _reword_training_loss},
-    _without_what_does_not_apply,
 )

@@ -47,11 +47,10 @@ class Format(Generic[_Record]):
     record: type[_Record]
     remedy: str
     migrations: Mapping[int, Callable[[_Record], _Record]] = field(default_factory=dict)
-    tidy: Callable[[Json], Json] = dict
 
     def contents(self, record: _Record) -> Json:
         fields: Json = msgspec.json.decode(msgspec.json.encode(record))
-        return {"format": self.name, "version": self.version} | self.tidy(fields)
+        return {"format": self.name, "version": self.version} | fields
 
     def write(self, path: Path, record: _Record) -> None:
         write_text(path, _lines(self.contents(record), 2) + "\n", replace=True)

@@ -9,6 +9,7 @@ import torch
 
 from lightning_sdr import Rounding, WeightNoiseCallback
 from lightning_sdr.data import DigitsDataModule
+from lightning_sdr.experiments.building import build_run
 from lightning_sdr.experiments.metrics import bare_name, known_mode
 from lightning_sdr.experiments.plan.options import Options
 from lightning_sdr.experiments.plan.placement import place
@@ -42,7 +43,7 @@ def test_a_recipe_brings_its_papers_arms():
     arms = plan("bn-comparison-cifar10")
     options = [(model(run)["batch_norm"], model(run)["dropout"]) for (run,) in arms.values()]
     assert options == [(False, 0), (True, 0), (True, 0.5), (False, 0.5)]
-    factors = [model(run)["classifier_decay_factor"] for (run,) in arms.values()]
+    factors = [build_run(run).model.classifier_decay_factor for (run,) in arms.values()]
     assert factors == [250, 1, 1, 250]  # At 250, the BatchNorm arms underfit.
 
 
@@ -114,7 +115,10 @@ def test_bits_are_scored_on_the_grid_that_the_users_own_rounding_trains_for():
     task = {"model": own_code.Regressor, "metric": "mse", "bits": [2]}
     old, new = (WeightNoiseCallback(Rounding(2, grid=grid)) for grid in ("torchao", "signed"))
     made = make_plan(task | {"trainer": {"callbacks": old}})
-    assert (made.question.grid, made.arms["rounding"][0].grids) == ("torchao", {"torchao"})
+    assert (made.question.rounding_grid, made.arms["rounding"][0].rounding_grids) == (
+        "torchao",
+        {"torchao"},
+    )
     with pytest.raises(ValueError, match="new trains for the signed grid and old for torchao's"):
         make_plan(task | {"arms": {"old": old, "new": new}})
 

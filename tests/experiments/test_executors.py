@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from lightning_sdr.experiments.run.processes import ProcessExecutor
+from lightning_sdr.experiments.run.executors import ProcessExecutor
 from tests.experiments import own_code
 from tests.experiments.conftest import NOISY_ARMS, learned
 from tests.helpers import free_port

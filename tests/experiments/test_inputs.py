@@ -78,6 +78,14 @@ def test_a_replaced_file_trains_again_and_an_unchanged_one_does_not(with_objects
     assert second.directory != first.directory
 
 
+def test_data_counts_inside_the_output_folder_too(with_objects, events):
+    name, data = WAYS_TO_READ["opened"]
+    for factor in (1, 1, 3):
+        write(name, factor)
+        with_objects(data=data, output=".")
+    assert len(events("fit")) == 2
+
+
 def test_a_folder_that_a_config_names_counts_with_all_that_is_below_it(regress, events):
     write("my notes/deep/a.txt", 1)
     regress({"data.notes": "my notes"})

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 
 from lightning_sdr import RelativeNoise, StochasticDeltaRule, WeightNoiseCallback
 from lightning_sdr.experiments import compare
-from lightning_sdr.experiments.plan.options import option_names
+from lightning_sdr.experiments.plan.options import FLAGS, NAMES
 from tests.experiments.own_code import Points, Regressor, Sums, Walker
 
 
@@ -152,5 +152,5 @@ def test_a_trainer_in_place_of_its_arguments_is_refused():
 
 def test_every_option_is_an_argument_and_is_documented():
     manual = (Path(__file__).parents[2] / "docs/compare-reference.md").read_text(encoding="utf-8")
-    assert list(inspect.signature(compare).parameters) == option_names("python")
-    assert [name for name in option_names("flag") if f"`{name}`" not in manual] == []
+    assert list(inspect.signature(compare).parameters) == NAMES
+    assert [name for name in FLAGS if f"`{name}`" not in manual] == []

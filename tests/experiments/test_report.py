@@ -11,9 +11,8 @@ from rich.console import Console
 
 from lightning_sdr.experiments.records import RESULTS
 from lightning_sdr.experiments.report.page import comparison_page
-from lightning_sdr.experiments.report.spreadsheet import results_csv
 from lightning_sdr.experiments.report.tables import robustness_note
-from lightning_sdr.experiments.report.terminal import print_results
+from lightning_sdr.experiments.report.text import print_results, results_csv
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "results-v1.json"
 ODD_NAME = "=_<b>[/red] $x^$ é & :smile:"
@@ -146,6 +145,9 @@ def test_later_formats_are_read_whole_and_keep_the_name_of_their_grid(version, g
     path = FIXTURE.with_name(f"results-v{version}.json")
     written, read = json.loads(path.read_text(encoding="utf-8")), RESULTS.read(path)
     written |= {"version": 3, "measures": list(map(with_todays_words, written["measures"]))}
-    assert RESULTS.contents(read) == written
+    contents = RESULTS.contents(read)
+    for arm, stored in zip(contents.pop("arms"), written.pop("arms"), strict=True):
+        assert {key: arm[key] for key in stored} == stored
+    assert contents == written
     assert {measure.grid for measure in read.measures} == {None, grid}
     assert grid in robustness_note(read)

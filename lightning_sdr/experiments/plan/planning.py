@@ -23,7 +23,7 @@ from lightning_sdr.experiments.plan.changes import (
 from lightning_sdr.experiments.plan.placement import place
 from lightning_sdr.experiments.plan.resolver import Resolver
 from lightning_sdr.experiments.plan.settings import Settings, as_name, gather
-from lightning_sdr.experiments.records import Arm, Grid, Plan
+from lightning_sdr.experiments.records import Arm, Plan, RoundingGrid
 from lightning_sdr.experiments.stored import Json
 
 MOST_RUNS = 20_000
@@ -52,9 +52,9 @@ def _check_sizes(sizes: dict[str, int], settings: Settings) -> None:
         )
 
 
-def _rounding_grid(arms: Arms) -> Grid:
+def _rounding_grid(arms: Arms) -> RoundingGrid:
     """Every arm is scored on one grid, which must be the one that any of them trains for."""
-    trainers = {grid: name for name in arms for arm in arms[name] for grid in arm.grids}
+    trainers = {grid: name for name in arms for arm in arms[name] for grid in arm.rounding_grids}
     if len(trainers) > 1:
         raise RefusalError(
             f"bits scores all arms on one grid, but {trainers['signed']} trains for the signed "
@@ -116,7 +116,7 @@ def _cautions(arms: Arms, settings: Settings, resolver: Resolver) -> list[str]:
     notes = [
         f"{name} trains for rounded weights, but without bits none are scored."
         for name, (arm, *_) in arms.items()
-        if arm.grids and not settings.question.bits
+        if arm.rounding_grids and not settings.question.bits
     ]
     if settings.question.group_size and (uneven := resolver.inspect().uneven):
         notes.append(f"group_size does not fit {some_names(uneven)}, so those are not rounded.")
@@ -147,7 +147,7 @@ def make_plan(given: Mapping[str, Any]) -> Plan:
         titrate=settings.titrate,
         question=replace(
             question,
-            grid=_rounding_grid(arms) if question.bits else question.grid,
+            rounding_grid=_rounding_grid(arms if question.bits else {}),
             needs_validation=question.needs_validation or tuned,
         ),
         placement=placement,

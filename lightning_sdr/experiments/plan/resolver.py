@@ -21,7 +21,7 @@ from lightning_sdr.experiments.plan.factories import take_objects
 from lightning_sdr.experiments.plan.identity import Identity, identify, strings
 from lightning_sdr.experiments.plan.inspection import Inspection, inspect_model, is_pretrained
 from lightning_sdr.experiments.plan.settings import Settings
-from lightning_sdr.experiments.records import Arm, Grid
+from lightning_sdr.experiments.records import Arm, RoundingGrid
 from lightning_sdr.experiments.run_spec import Objects, RunSpec, digest
 from lightning_sdr.experiments.stored import Json
 from lightning_sdr.recipes import resolve
@@ -91,7 +91,7 @@ def _grid(rule: Any) -> Any:
     return isinstance(rule, Rounding) and rule.bits and rule.grid
 
 
-def _grids(config: Json, callbacks: list[Any]) -> set[Grid]:
+def _grids(config: Json, callbacks: list[Any]) -> set[RoundingGrid]:
     rules = [
         one.get("init_args", {}).get("rule") if isinstance(one, dict) else one.rule
         for one in callbacks

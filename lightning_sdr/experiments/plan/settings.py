@@ -14,7 +14,7 @@ from lightning_sdr._errors import RefusalError
 from lightning_sdr.experiments.metrics import Mode, bare_name, known_mode
 from lightning_sdr.experiments.plan.changes import Change, as_arguments, parse_changes
 from lightning_sdr.experiments.plan.factories import PLACEHOLDER, read_factories
-from lightning_sdr.experiments.plan.options import Options, option_names, switch_names
+from lightning_sdr.experiments.plan.options import FILE_KEYS, NAMES, SWITCHES, Options
 from lightning_sdr.experiments.records import Question
 from lightning_sdr.experiments.run_spec import Objects
 from lightning_sdr.recipes import describe
@@ -126,9 +126,9 @@ def _with_names_as_spelled(section: dict[str, Any], base: list[Change]) -> dict[
 
 def _stated(section: Mapping[str, Any]) -> dict[str, Any]:
     """Return the options in the configs' `compare:` sections."""
-    known = [*option_names("file"), "configs"]
+    known = [*FILE_KEYS, "configs"]
     for key in section:
-        if key in option_names("python") and key not in known:
+        if key in NAMES and key not in known:
             raise RefusalError(f"{key} cannot stand in a config's compare: section; pass it in.")
         if key not in known:
             nearest = get_close_matches(str(key), known, n=1, cutoff=0)[0]
@@ -167,7 +167,7 @@ def gather(given: Mapping[str, Any]) -> Settings:
         stated = {key: value for key, value in stated.items() if key not in ("mode", "negligible")}
     options = Options(**stated | given)
 
-    for switch in switch_names():
+    for switch in SWITCHES:
         check_choice(switch, getattr(options, switch), (True, False, None))
     seeds = _seeds(options.seeds)
     check_integer("tuning_seeds", options.tuning_seeds, 1, len(seeds))

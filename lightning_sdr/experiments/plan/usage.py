@@ -56,6 +56,6 @@ def usage(arm: Arm) -> str:
         if names := sorted(set(re.findall(r"(\w+)\(", callbacks)) & set(dir(lightning_sdr))):
             lines.insert(0, f"from lightning_sdr import {', '.join(names)}")
         lines.append(f"callbacks = [{callbacks}]  # Add these to your Trainer's.")
-    if arm.grids:
+    if arm.rounding_grids:
         lines.append("# After the fit, that callback's round_weights() gives the rounded model.")
     return "\n".join(lines)

@@ -23,8 +23,9 @@ _LARGEST_HASHED = 2**26
 _MOST_FILES_APART = 20  # More in one folder are known by the folder.
 _MOST_ENTRIES_WALKED = 200_000  # A name may be that of a whole shared disk.
 _CODE = (".py", ".pyc", ".so", "__pycache__")
-_LIBRARY_PARTS = ("site-packages", "dist-packages", "-info", "torchinductor_", ".triton")
-_SYSTEM = ("/proc/", "/sys/", "/dev/", f"{Path(os.__file__).parent}{os.sep}")
+_LIBRARY_PARTS = ("site-packages", "dist-packages", ".dist-info", "torchinductor_", ".triton")
+_SYSTEM = ("/proc/", "/sys/", f"{Path(os.__file__).parent}{os.sep}")
+_OUR_FOLDERS = ("runs", "slurm")
 _watching: list["Inputs"] = []
 
 
@@ -53,7 +54,8 @@ def stamp(name: str) -> str:
             return digest({e.name: e.is_file() and _times(e.stat()) for e in shown})
         if path.is_file() and path.stat().st_size <= _LARGEST_HASHED:
             return hashlib.sha256(path.read_bytes()).hexdigest()[:16]
-        return digest(_times(path.stat()))
+        if path.is_file():
+            return digest(_times(path.stat()))
     return "missing"
 
 
@@ -97,7 +99,7 @@ class Inputs(Callback):
     """Stamps each file soon after its first use. What the run writes while it trains is none."""
 
     def __init__(self, named: list[str], output: Path) -> None:
-        self._ignored = (*_SYSTEM, f"{output.resolve()}{os.sep}")
+        self._ignored = (*_SYSTEM, *(f"{output.resolve() / own}{os.sep}" for own in _OUR_FOLDERS))
         self._named = named
         self._stamps: dict[str, str] = {}
         self._read: set[str] = set()

@@ -21,7 +21,9 @@ def conditions(
     if question.bits or question.weight_noise:
         yield "refreshed", None, [Probe(split, refreshed=has_batch_norm)]
     for bits in question.bits:
-        probe = Probe(split, "last", has_batch_norm, bits, question.group_size, grid=question.grid)
+        probe = Probe(
+            split, "last", has_batch_norm, bits, question.group_size, grid=question.rounding_grid
+        )
         yield "bits", bits, [probe]
     for level in question.weight_noise:
         draws = range(question.noise_draws)

@@ -17,9 +17,8 @@ from lightning_sdr._seeding import derive_seed
 from lightning_sdr.callbacks.internals import set_callbacks
 from lightning_sdr.experiments.metrics import scalars
 from lightning_sdr.experiments.plan.inspection import uneven_weights
-from lightning_sdr.experiments.records import Probe, Score, Split
+from lightning_sdr.experiments.records import Probe, Score, Split, StateDict
 from lightning_sdr.experiments.run.session import Session
-from lightning_sdr.experiments.run.store import Weights
 from lightning_sdr.experiments.stored import rounded
 from lightning_sdr.noise.batch_norm import remeasuring
 from lightning_sdr.noise.deploy import exactly
@@ -76,9 +75,9 @@ class Scorer:
         self._built = session.built
         self._training_loaders = session.built.trainer.train_dataloader
         self._callbacks: list[Callback] = []
-        self._refreshed: Weights | None = None
+        self._refreshed: StateDict | None = None
 
-    def score(self, weights: Weights, probe: Probe) -> Score:
+    def score(self, weights: StateDict, probe: Probe) -> Score:
         if probe.refreshed:
             weights = self._refreshed = self._refreshed or self._refresh(weights, probe.split)
 
@@ -103,7 +102,7 @@ class Scorer:
             loaders = loop(self._built.model, datamodule=self._built.data, verbose=False)
         return scalars({name: value for logged in loaders for name, value in logged.items()}, split)
 
-    def _refresh(self, weights: Weights, split: Split) -> Weights:
+    def _refresh(self, weights: StateDict, split: Split) -> StateDict:
         """Return `weights` with BatchNorm statistics measured afresh on training batches.
 
         The batches take the place of `split`'s. That needs no `forward`, runs the DataModule's

@@ -1,28 +1,96 @@
-"""One run's whole work, in whichever process does it: train unless stored, then score."""
+"""One run's folder and its whole work, in whichever process: train unless stored, then score."""
 
 import gc
 import logging
 import os
+import shutil
 import time
 import warnings
+import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 
 import torch
+from filelock import FileLock
 from lightning.fabric.utilities.warnings import PossibleUserWarning
 from msgspec import structs
 
+from lightning_sdr._output import writing
 from lightning_sdr.experiments.metrics import require
-from lightning_sdr.experiments.records import FinishedRun, Placement, Probe, Question, Score
+from lightning_sdr.experiments.records import (
+    RUN,
+    FinishedRun,
+    Placement,
+    Probe,
+    Question,
+    Score,
+    StateDict,
+)
 from lightning_sdr.experiments.run.inputs import Inputs, changed
 from lightning_sdr.experiments.run.probes import VALIDATION, all_probes
-from lightning_sdr.experiments.run.resuming import Progress
 from lightning_sdr.experiments.run.scoring import Scorer
 from lightning_sdr.experiments.run.session import Session
-from lightning_sdr.experiments.run.store import RunFolder, Weights
-from lightning_sdr.experiments.run.training import train
-from lightning_sdr.experiments.run_spec import RunSpec
+from lightning_sdr.experiments.run.training import Progress, train
+from lightning_sdr.experiments.run_spec import RunSpec, digest
+
+
+def _checksum(path: Path) -> int:
+    checksum = 0
+    with path.open("rb") as stream:
+        for block in iter(partial(stream.read, 2**22), b""):
+            checksum = zlib.crc32(block, checksum)
+    return checksum
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    """Holds run.json and weights.pt, and in `scratch` whatever only an unfinished run needs."""
+
+    path: Path
+
+    @property
+    def scratch(self) -> Path:
+        return self.path / "scratch"
+
+    def locked(self) -> FileLock:
+        """Another comparison may be at the same run. The lock ends with its process."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        return FileLock(self.path / "lock")
+
+    def read(self) -> FinishedRun | None:
+        path = self.path / "run.json"
+        return RUN.read(path) if path.exists() else None
+
+    def write(self, finished: FinishedRun) -> None:
+        RUN.write(self.path / "run.json", finished)
+
+    def _files(self, name: str) -> list[Path]:
+        return [self.scratch / f"{digest(name)}.pt", *[self.path / "weights.pt"] * (name == "last")]
+
+    def save_weights(self, name: str, weights: StateDict, keep: bool) -> int:
+        """Store the weights, in `scratch` unless they are the last and to be kept."""
+        path = self._files(name)[-1 if keep else 0]
+        with writing(path, replace=True) as stream:
+            torch.save({name: weights}, stream)
+        return _checksum(path)
+
+    def load_weights(self, name: str, checksum: int) -> StateDict | None:
+        """Return None if they were not kept, or are no longer as they were written."""
+        for path in self._files(name):
+            if path.is_file() and _checksum(path) == checksum:
+                weights: StateDict = torch.load(path, weights_only=True)[name]
+                return weights
+        return None
+
+    def clear_scratch(self) -> None:
+        shutil.rmtree(self.scratch, ignore_errors=True)
+
+    def size(self) -> int:
+        files = (self.path / "run.json", self.path / "weights.pt")
+        return sum(file.stat().st_size for file in files if file.exists())
 
 
 @dataclass(frozen=True)
@@ -67,11 +135,11 @@ def plain_lightning() -> Iterator[None]:
         yield
 
 
-def _weights(task: Task, finished: FinishedRun) -> dict[str, Weights | None] | None:
+def _weights(task: Task, finished: FinishedRun) -> dict[str, StateDict | None] | None:
     """Return the weights that the missing scores need, or None if only training can give them."""
     if task.question.needs_validation and not finished.has_validation:
         return None  # Training says what is wrong, before its first step.
-    weights: dict[str, Weights | None] = {}
+    weights: dict[str, StateDict | None] = {}
     for name in {probe.weights for probe in task.missing(finished)}:
         if name not in finished.checksums:
             return None

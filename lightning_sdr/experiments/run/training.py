@@ -1,34 +1,108 @@
-"""Training one run to its weights. Test data is not read."""
+"""Training one run to its weights, or continuing it. Test data is not read."""
 
+import math
+import pickle
+import random
 import signal
+import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 from lightning.pytorch.utilities.seed import isolate_rng
 from typing_extensions import override
 
 from lightning_sdr._errors import RefusalError
-from lightning_sdr.callbacks.internals import metrics_of_running_loop
+from lightning_sdr._seeding import derive_seed, seed_global_generator
+from lightning_sdr.callbacks.internals import metrics_of_running_loop, restart_training_batches
 from lightning_sdr.experiments.metrics import merit, scalars
 from lightning_sdr.experiments.plan.inspection import rate_attribute
-from lightning_sdr.experiments.records import FinishedRun, Question
+from lightning_sdr.experiments.records import FinishedRun, Question, StateDict
 from lightning_sdr.experiments.run.guards import DivergenceWatch, EarlyChecks, has_test
-from lightning_sdr.experiments.run.inputs import Inputs
+from lightning_sdr.experiments.run.inputs import Inputs, changed
 from lightning_sdr.experiments.run.probes import best_weights
 from lightning_sdr.experiments.run.recording import Recorder
-from lightning_sdr.experiments.run.resuming import EpochCheckpoint, Progress, SameBatches
 from lightning_sdr.experiments.run.session import Session
-from lightning_sdr.experiments.run.store import Weights
 from lightning_sdr.experiments.run_spec import RunSpec, digest
 from lightning_sdr.recipes.checkpoints import safe_loading
 from lightning_sdr.recipes.stacking import is_ours
 
+Progress = Callable[[float], None]
 
-def _copy_weights(module: LightningModule) -> Weights:
+
+class SameBatches(Callback):
+    """Reseed the global generators before each fetch, since dropout draws from them too."""
+
+    def __init__(self, seed: int) -> None:
+        self._seed = seed
+        self._started = False
+
+    @override
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        seed = derive_seed(self._seed, "batches", trainer.current_epoch, -1)
+        seed_global_generator(seed, pl_module.device, rnn_dropout=True)
+        random.seed(seed)
+        np.random.seed(seed % 2**32)
+        # Lightning made the first iterator long before, with whatever state there was then. A
+        # stream may not survive a second start, and has given up a batch already.
+        if not self._started and trainer.num_training_batches != math.inf:
+            restart_training_batches(trainer)
+        self._started = True
+
+    @override
+    def on_train_batch_end(
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        outputs: object,
+        batch: object,
+        batch_idx: int,
+    ) -> None:
+        seed = derive_seed(self._seed, "batches", trainer.current_epoch, batch_idx)
+        seed_global_generator(seed, pl_module.device)
+
+
+class EpochCheckpoint(Checkpoint):
+    """Save at the end of every epoch but the last, and say how far the run has come."""
+
+    def __init__(self, path: Path, progress: Progress | None) -> None:
+        self._path, self._progress = path, progress
+        self._can_save = True
+
+    def usable(self) -> Path | None:
+        """Return the checkpoint to continue from, if one loads and its data is unchanged."""
+        if not self._path.exists():
+            return None
+        try:
+            saved = torch.load(self._path, map_location="cpu", weights_only=True)
+        except Exception as error:  # A damaged archive can raise nearly anything.
+            unsafe = isinstance(error, pickle.UnpicklingError)
+            cause = "holds more than tensors and plain values" if unsafe else "is damaged"
+            warnings.warn(f"{self._path} {cause}, so that run starts again.", stacklevel=1)
+            return None
+        return None if changed(saved["callbacks"].get(Inputs.__qualname__, {})) else self._path
+
+    @override
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        steps, epochs = trainer.max_steps or -1, trainer.max_epochs or -1
+        done = max(trainer.global_step / steps, (trainer.current_epoch + 1) / epochs, 0)
+        if self._progress:
+            self._progress(min(done, 1))
+        if self._can_save and done < 1 and not trainer.should_stop:
+            try:
+                trainer.save_checkpoint(self._path, weights_only=False)
+            except (pickle.PicklingError, AttributeError, TypeError) as error:
+                self._can_save = False
+                warnings.warn(f"A killed run will have to start again: {error}", stacklevel=1)
+
+
+def _copy_weights(module: LightningModule) -> StateDict:
     """Copy the state to the CPU, with tied tensors still tied, so that they are stored once."""
     copies: dict[tuple[Any, ...], torch.Tensor] = {}
 
@@ -61,8 +135,8 @@ class _BestWeights(Callback):
     def __init__(self, question: Question) -> None:
         self._question = question
         self._merit = float("-inf")
-        self._validated: Weights | None = None
-        self.weights: Weights | None = None
+        self._validated: StateDict | None = None
+        self.weights: StateDict | None = None
 
     @override
     def state_dict(self) -> dict[str, Any]:
@@ -93,7 +167,7 @@ class Trained:
     """`weights` has None for those that the run diverged too early to have."""
 
     finished: FinishedRun
-    weights: dict[str, Weights | None]
+    weights: dict[str, StateDict | None]
     session: Session
 
 

@@ -1,5 +1,7 @@
-"""A comparison's results in the terminal: the advice, then the tables behind it."""
+"""A comparison's results as text: for the terminal, and as CSV."""
 
+import csv
+import io
 import textwrap
 from pathlib import Path
 
@@ -9,7 +11,7 @@ from rich.table import Table as RichTable
 from rich.text import Text
 
 from lightning_sdr.experiments.judge.advice import advise
-from lightning_sdr.experiments.records import Results
+from lightning_sdr.experiments.records import Results, Scores
 from lightning_sdr.experiments.report.tables import (
     Table,
     applicable,
@@ -50,3 +52,30 @@ def print_results(results: Results, page: Path, console: Console) -> None:
         console.print(Text(f"\n{table.title}", "bold"), _drawn(table), sep="\n")
     console.print(Text(f"\n{method_note(results)} {robustness_note(results)}".rstrip()))
     console.print(Text(f"Report: {page}"), soft_wrap=True)
+
+
+def _cell(value: object) -> object:
+    """Keep a spreadsheet from running text as a formula."""
+    risky = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{value}" if risky else value
+
+
+def results_csv(results: Results) -> str:
+    """Return one row for each measure and arm, with each seed's score in a column of its own."""
+    text = io.StringIO()
+    writer = csv.writer(text)
+    about = ["arm", "split", "metric", "condition", "level"]
+    figures = ["mean", "sd", "difference", "low", "high", "verdict"]
+    seeds = [f"seed_{seed}" for seed in results.seeds]
+    writer.writerow([*about, *figures, *seeds, "grid", "group_size"])
+    for measure in results.measures:
+        for arm in results.arms:
+            twin = Scores(
+                [None] * len(seeds), None, None, verdict=f"identical to {arm.identical_to}"
+            )
+            scores = measure.arms.get(arm.name, twin)
+            row: list[object] = [arm.name, measure.split, measure.metric, measure.condition]
+            row += [measure.level, scores.mean, scores.sd, scores.difference]
+            row += [*(scores.interval or (None, None)), scores.verdict or "baseline"]
+            writer.writerow(map(_cell, [*row, *scores.values, measure.grid, measure.group_size]))
+    return text.getvalue()
