@@ -11,6 +11,7 @@ FIXTURES = Path(__file__).parents[1] / "fixtures"
 SHORT = ["--config", "quickstart", "--trainer.max_epochs", "1", "--data.train_size=128"]
 
 
+@pytest.mark.slow
 def test_compare_writes_its_three_files_and_plot_draws_the_same_report(capsys):
     options = ["--arms", "sdr", "--seeds", "4", "7", "--grid", "model.learning_rate=1e-9,0.05"]
     main(["compare", *options, *SHORT, "--sdr.beta", "0.2", "--output", "my results"])

@@ -38,6 +38,7 @@ def error_on_test_data(model):
     return (model(points.inputs) - points.targets).square().mean().item()
 
 
+@pytest.mark.slow
 def test_default_arms_share_weights_and_batches_and_only_two_keep_dropout(regress, events):
     done = regress(arms=None, seeds=2)
     assert list(done.verdicts) == ["dropout", "evolutional-dropout", "sdr", "sdr-sustained"]
@@ -77,6 +78,7 @@ def test_a_planted_gain_and_loss_get_their_verdicts_against_either_baseline(regr
     assert own_code.EVENTS == []
 
 
+@pytest.mark.slow
 def test_arms_that_equal_the_control_are_named_and_not_run(regress, events):
     done = regress({"model.rate": 0}, arms=None)
     assert done.verdicts == {
@@ -106,6 +108,7 @@ def test_validation_only_never_asks_for_test_data_and_its_runs_are_reused(regres
     assert (len(events("fit")), len(events("test"))) == (1, 1)
 
 
+@pytest.mark.slow
 def test_a_diverged_arm_is_shown_as_such(regress):
     done = regress(arms={"none": [], "wild": {"model.lr": 1e6}}, seeds=2, bits=[4], titrate=[2])
     assert done.verdicts == {"wild": "diverged in 2 of 2 seeds"}

@@ -64,7 +64,9 @@ WAYS_TO_READ = {
 }
 
 
-@pytest.mark.parametrize("way", WAYS_TO_READ)
+@pytest.mark.parametrize(
+    "way", ["opened", "listed", "spelled", "held", pytest.param("workers", marks=pytest.mark.slow)]
+)
 def test_a_replaced_file_trains_again_and_an_unchanged_one_does_not(with_objects, events, way):
     name, data = WAYS_TO_READ[way]
     write(name, 1)

@@ -19,6 +19,7 @@ def run_folder(done):
     return Path("comparisons/runs", done.results["arms"][0]["runs"][0])
 
 
+@pytest.mark.slow
 def test_only_what_is_new_is_trained(regress, events):
     regress()
     regress(seeds=2, weight_noise=[0.1])
@@ -58,6 +59,7 @@ def interrupt(regress, **options):
     own_code.EVENTS.clear()
 
 
+@pytest.mark.slow
 def test_a_rerun_continues_inside_the_interrupted_run(regress, events):
     unbroken = regress(arms=NOISY_ARMS, early_stopping=True, output="unbroken")
     interrupt(regress, early_stopping=True)
@@ -103,6 +105,7 @@ def test_a_finished_run_is_little_larger_than_its_model(with_objects):
     assert 1 < size / sum(weight.nbytes for weight in Tied().parameters()) < 1.1
 
 
+@pytest.mark.slow
 def test_no_weights_need_be_kept_and_none_are_trained_twice_for_that(regress, events):
     options = {"grid": {"model.lr": [1e-5, 0.05]}, "early_stopping": True, "keep_weights": False}
     regress(**options)

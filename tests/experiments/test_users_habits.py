@@ -42,6 +42,7 @@ def test_a_model_that_trips_over_its_nan_has_diverged(regress):
     assert done.verdicts["wild"].startswith("diverged")
 
 
+@pytest.mark.slow
 def test_loggers_and_progress_bars_change_nothing(regress):
     callbacks = ["LearningRateMonitor", "RichProgressBar", "ModelSummary"]
     logging = regress({"model": own_code.Logging, "trainer.callbacks": callbacks})
