@@ -148,8 +148,8 @@ class SlurmExecutor(Executor):
         if self._limit:
             # Slurm limits each array by itself, so each waits for those before it.
             arrays = sorted({job.job_id.partition("_")[0] for job in dict(self._running).values()})
-            waits = filter(None, (self._dependency, arrays and ":".join(["afterany", *arrays])))
-            dependency = ",".join(waits) or None
+            earlier = f"afterany:{':'.join(arrays)}" if arrays else ""
+            dependency = ",".join(filter(None, (self._dependency, earlier))) or None
             self._slurm.update_parameters(array_parallelism=self._limit, dependency=dependency)
         try:
             jobs = self._slurm.submit_array([job for job, _ in calls])
