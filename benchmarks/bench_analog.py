@@ -17,7 +17,11 @@ OURS, PEER = "`AnalogNoise`", "`aihwkit-lightning`"
 
 def make_step(way: str, model: nn.Module, part: str, inputs: Tensor) -> Callable[[], None]:
     optimizer = torch.optim.SGD(model.to(inputs.device).parameters(), 1e-4, momentum=0.9)
-    noise = WeightNoise(model.get_submodule(part), rule=AnalogNoise(0.03)) if way == OURS else None
+    noise = (
+        WeightNoise(model.get_submodule(part), rule=AnalogNoise(0.03, clip=2.5))
+        if way == OURS
+        else None
+    )
     if way == PEER:
         make_analog(model.get_submodule(part), optimizer, 0.03)
     labels = torch.randint(2, (len(inputs),), device=inputs.device)

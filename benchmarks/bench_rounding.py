@@ -18,6 +18,8 @@ WAYS = {
     "torchao's QAT": "torchao",
     "`Rounding`": Rounding(2, group_size=32),
     "`Rounding` with `scale_gradient`": Rounding(2, group_size=32, scale_gradient=True),
+    "the signed grid": Rounding(2, group_size=32, grid="signed"),
+    "that and `scale_gradient`": Rounding(2, group_size=32, grid="signed", scale_gradient=True),
 }
 
 
@@ -46,8 +48,6 @@ def make_step(way: Rounding | str | None, device: torch.device) -> Callable[[], 
 
 def run(device: torch.device) -> Iterator[Row]:
     steps = {name: make_step(way, device) for name, way in WAYS.items()}
-    for step in [*steps.values()] * 3:  # The first draws are audited.
-        step()
     times = interleave(steps, device, rounds=15)
     for name in list(WAYS)[1:]:
         what = f"MiniLM's step at batch 16 of 24 tokens, with {name}"

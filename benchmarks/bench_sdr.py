@@ -34,8 +34,6 @@ def sample_and_restore(
         with noise.sampled():
             pass
 
-    for _ in range(5):  # The first draws are audited, and later only one in a hundred.
-        work()
     return work
 
 

@@ -15,17 +15,14 @@ from benchmarks.minilm import MiniLm, tokens
 from lightning_sdr import StochasticDeltaRule
 from lightning_sdr.models import LitDenseNet
 
-_WARM_UP = 8  # Four draws, which are audited.
+_WARM_UP = 4
 
 
 class EveryOtherStep(StochasticDeltaRule):
     """Draws and updates on odd steps only, so that one fit interleaves both arms."""
 
-    def on_train_batch_start(self, trainer: Trainer, *arguments: Any) -> None:
-        if trainer.global_step % 2:
-            super().on_train_batch_start(trainer, *arguments)
-        else:
-            self._fit.noisy = False
+    def on_train_batch_start(self, trainer: Trainer, *_: Any) -> None:
+        self._step.cadence._start_step = 0 if trainer.global_step % 2 else 2**62
 
 
 class Clock(Callback):

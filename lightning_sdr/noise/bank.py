@@ -153,23 +153,24 @@ class Bank:
         draw = self._draw
         if self.held or not draw or draw.deployed or not is_real(self.kept[0]):
             return []
-        suspects = [at for at, slot in enumerate(self.slots) if slot.context.is_random]
-        if self.kind.wrapped or not suspects or not (may_wait or is_on_host(self.kept[0])):
+        is_random = any(slot.context.is_random for slot in self.slots)
+        if self.kind.wrapped or not is_random or not (may_wait or is_on_host(self.kept[0])):
             return []
-        live = self.live()
+        live, names = self.live(), []
         if draw.values is None:
-            suspects = sorted(set(suspects).difference(self.changed()))
-        elif not holds_copy(live, draw.values, self.kept):
-            return []
-        drawn, names = draw.values or live.tensors, []
-        for at in suspects:
-            weight, mean = live.tensors[at], self.kept[at]
-            alone = Weights([weight], [live.contexts[at]])
-            if holds_copy(alone, [drawn[at]], [mean]):
-                names.append(self.slots[at].name)
-        for at in suspects if names else ():
-            weight = live.tensors[at]
-            weight.copy_(torch.where(weight == drawn[at], self.kept[at], weight))
+            suspects = self._checksums.same(draw.sums)
+        else:
+            suspects = [*range(len(self.slots))] if holds_copy(live, draw.values, self.kept) else []
+        copied = [
+            (live.tensors[at], (draw.values or live.tensors)[at], self.kept[at], live.contexts[at])
+            for at in suspects
+            if not torch.equal(live.tensors[at], self.kept[at])
+        ]
+        for weight, drawn, mean, context in copied:
+            if context.is_random and holds_copy(Weights([weight], [context]), [drawn], [mean]):
+                names.append(context.name)
+        for weight, drawn, mean, _ in copied if names else ():
+            weight.copy_(torch.where(weight == drawn, mean, weight))
         return names
 
     def forget_draw(self) -> None:

@@ -11,7 +11,9 @@ from lightning_sdr.noise.memory import is_dense, is_on_host, is_real
 from lightning_sdr.noise.streams import STRIDE, signed
 from lightning_sdr.noise.weights import Weights
 
-Sums = list[int] | Tensor
+# On the host, each tensor's first bytes and its hash.
+Sums = list[tuple[bytes, int]] | Tensor
+_HEAD = 16
 
 
 def _bytes(tensor: Tensor) -> memoryview:
@@ -29,15 +31,22 @@ class Checksums:
     def _memory(self) -> list[memoryview | None]:
         return [_bytes(t) if t.numel() and is_dense(t) else None for t in self._weights.tensors]
 
+    def _sum(self, at: int) -> tuple[bytes, int]:
+        memory = self._memory[at] or _bytes(_copy := self._weights.tensors[at].contiguous())
+        return memory[:_HEAD].tobytes(), xxh3_64_intdigest(memory)
+
     def take(self) -> Sums:
-        """This does not wait for a device, but `differing` does."""
-        tensors = self._weights.tensors
-        if not is_on_host(tensors[0]):
-            return self._on_device()
-        return [
-            xxh3_64_intdigest(memory or _bytes(_copy := tensor.contiguous()))
-            for memory, tensor in zip(self._memory, tensors, strict=True)
-        ]
+        """This does not wait for a device, but comparing does."""
+        on_host = is_on_host(self._weights.tensors[0])
+        return list(map(self._sum, range(len(self._memory)))) if on_host else self._on_device()
+
+    def same(self, then: Sums) -> list[int]:
+        """The opposite of `differing`, for when nearly all will differ."""
+        if not isinstance(then, list):
+            return sorted(set(range(len(self._weights.tensors))).difference(self.differing(then)))
+        pairs = enumerate(zip(self._memory, then, strict=True))
+        likely = (at for at, (it, (head, _)) in pairs if not it or it[:_HEAD].tobytes() == head)
+        return [at for at in likely if self._sum(at) == then[at]]
 
     @cached_property
     def _tables(self) -> tuple[Tensor, list[Tensor]]:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
@@ -105,6 +106,16 @@ class Chunk:
             flat.zero_()
         torch._foreach_copy_(views, self.of(tensors))
         return flat
+
+    @contextmanager
+    def editing(self, tensors: Sequence[Tensor], dtype: torch.dtype) -> Iterator[Tensor]:
+        """Yield the pieces flat, to change in place. A lone one need not pass through the buffer."""
+        first, *others = own = self.of(tensors)
+        if not others and first.dtype == dtype and first.is_contiguous():
+            yield first.view(-1)
+        else:
+            yield self.gather(tensors, dtype)
+            torch._foreach_copy_(own, self.scratch(dtype)[1])
 
 
 def _cut(shape: Sequence[int], unit: int, limit: int) -> Iterator[tuple[slice | None, int]]:

@@ -6,7 +6,7 @@ from torch import nn
 from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from benchmarks.bench_launches import five_shapes
+from benchmarks.bench_launches import five_shapes, step
 from lightning_sdr import AbsoluteNoise, AnalogNoise, RelativeNoise, Rounding, WeightNoise
 from tests.helpers import (
     Operations,
@@ -33,13 +33,6 @@ def prepared(layers, width, device="cpu", **options):
     return noise
 
 
-def step(noise, grad_scale=1.0):
-    with noise.sampled():
-        pass
-    noise.update(grad_scale=grad_scale)
-    noise.after_step()
-
-
 @pytest.mark.parametrize("options", OPTIONS)
 def test_no_value_is_read_back_from_the_device(options):
     with FakeTensorMode():
@@ -52,10 +45,7 @@ def test_no_value_is_read_back_from_the_device(options):
 def test_the_operations_in_a_step_do_not_grow_with_the_layers(options):
     counts = []
     for layers in (10, 100):
-        model = five_shapes(layers, "meta")
-        for parameter in model.parameters():
-            parameter.grad = torch.ones_like(parameter)
-        step(noise := WeightNoise(model, **options))
+        step(noise := WeightNoise(five_shapes(layers, "meta"), **options))
         with Operations() as operations:
             step(noise)
         assert not operations.waits

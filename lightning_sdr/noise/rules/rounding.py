@@ -130,12 +130,12 @@ class Rounding(NoiseRule):
     def _round_all(self, weights: Weights, bits: int) -> None:
         grid = GRIDS[self.grid]
         for chunk in weights.grouped(self._group_shape):
-            flat, groups = chunk.gather(weights.tensors, grid.dtype(weights.dtype)), chunk.groups
-            scales, inverse = grid.scales(largest := grid.largest(groups, flat), bits)
-            chunk.memo = (largest, inverse) if self.scale_gradient else ()
-            grid.nearest_(groups.apply_(torch._foreach_mul_, flat, inverse), bits)
-            groups.apply_(torch._foreach_mul_, flat, scales).add_(0.0)  # Integers have no −0.
-            torch._foreach_copy_(chunk.of(weights.tensors), chunk.scratch(flat.dtype)[1])
+            with chunk.editing(weights.tensors, grid.dtype(weights.dtype)) as flat:
+                scales, inverse = grid.scales(largest := grid.largest(chunk.groups, flat), bits)
+                chunk.memo = (largest, inverse) if self.scale_gradient else ()
+                grid.nearest_(chunk.groups.apply_(torch._foreach_mul_, flat, inverse), bits)
+                # Stored integers have no −0.
+                chunk.groups.apply_(torch._foreach_mul_, flat, scales).add_(0.0)
 
     @override
     def perturb(self, weight: Tensor, context: WeightContext) -> Tensor | None:
@@ -191,10 +191,10 @@ class Rounding(NoiseRule):
             scaled = groups.apply_(torch._foreach_mul_, flat, inverse)
             error = grid.nearest_(scaled.clone(), bits).sub_(scaled)
             signs = is_largest.copysign_(scaled)
-            slope = chunk.gather(slopes, flat.dtype)
-            shares = groups.reduce(_sums, error.mul_(slope)).div_(ties)
-            slope.add_(groups.apply_(torch._foreach_mul_, signs, shares), alpha=1 / grid.span(bits))
-            torch._foreach_copy_(chunk.of(slopes), chunk.scratch(flat.dtype)[1])
+            with chunk.editing(slopes, flat.dtype) as slope:
+                shares = groups.reduce(_sums, error.mul_(slope)).div_(ties)
+                groups.apply_(torch._foreach_mul_, signs, shares)
+                slope.add_(signs, alpha=1 / grid.span(bits))
 
     @override
     def uses(self, hook: str) -> bool:

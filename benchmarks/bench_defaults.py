@@ -1,0 +1,183 @@
+"""Whether the one line ruins a run that converges without it, on problems that it was not made for.
+
+A run has converged if its loss at μ ends under half of what it began with, and has diverged if
+that loss ends above where it began.
+"""
+
+import statistics
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import cache, partial
+from itertools import product
+
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+from sklearn.datasets import load_diabetes, load_digits
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy, interpolate, mse_loss
+from torch.utils.data import DataLoader
+
+from benchmarks.harness import Row
+from lightning_sdr import EvolutionalDropoutCallback, StochasticDeltaRule
+
+SCALES = (1e-3, 1e-1, 1.0, 1e2, 1e4)
+OPTIMIZERS = ("sgd", "adam")
+
+
+@cache
+def digits() -> tuple[Tensor, Tensor]:
+    pixels, labels = load_digits(return_X_y=True)
+    return torch.tensor(pixels[:384]).float() / 16, torch.tensor(labels[:384])
+
+
+@cache
+def unscaled_targets() -> tuple[Tensor, Tensor]:
+    inputs, targets = (torch.tensor(part).float() for part in load_diabetes(return_X_y=True))
+    return inputs / inputs.std(0), targets[:, None]
+
+
+def words() -> tuple[Tensor, Tensor]:
+    return (ids := torch.randint(100, (384,))), ids % 4
+
+
+def photos() -> tuple[Tensor, Tensor]:
+    images = interpolate(digits()[0][:192].view(-1, 1, 8, 8), 32, mode="bilinear")
+    return images.expand(-1, 3, -1, -1), digits()[1][:192]
+
+
+def few_points() -> tuple[Tensor, Tensor]:
+    inputs = torch.randn(24, 5)
+    return inputs, inputs @ torch.randn(5, 1) / 2
+
+
+def mlp(inputs: int, outputs: int, middle: Callable[[], nn.Module] = nn.Identity) -> nn.Sequential:
+    return nn.Sequential(nn.Linear(inputs, 32), middle(), nn.ReLU(), nn.Linear(32, outputs))
+
+
+def zero_initialised() -> nn.Module:
+    network = mlp(64, 10, partial(nn.LayerNorm, 32))
+    for parameter in network[-1].parameters():
+        nn.init.zeros_(parameter)
+    return network
+
+
+class Tempered(nn.Module):
+    """Two learned scalars: one divides the scores, and one is a logarithm, as CLIP's is."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.head = nn.Linear(64, 10)
+        self.temperature = nn.Parameter(torch.tensor(0.07))
+        self.log_scale = nn.Parameter(torch.tensor(2.66))
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return self.head(inputs) * self.log_scale.exp() / (200 * self.temperature)
+
+
+def resnet() -> nn.Module:
+    import timm
+
+    return timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=10)
+
+
+@dataclass(frozen=True)
+class Problem:
+    """`sgd` and `adam` are learning rates that converge at a loss scale of 1."""
+
+    network: Callable[[], nn.Module]
+    data: Callable[[], tuple[Tensor, Tensor]] = digits
+    sgd: float = 0.05
+    adam: float = 0.01
+    epochs: int = 6
+    batch: int = 32
+
+
+PROBLEMS = {
+    "unscaled targets": Problem(partial(mlp, 10, 1), unscaled_targets, sgd=1e-4, adam=0.03),
+    "classifier": Problem(partial(mlp, 64, 10)),
+    "BatchNorm": Problem(partial(mlp, 64, 10, partial(nn.BatchNorm1d, 32))),
+    "scalars": Problem(Tempered, sgd=0.01),
+    "zero-initialised": Problem(zero_initialised),
+    "embedding": Problem(
+        lambda: nn.Sequential(nn.Embedding(100, 16), nn.Linear(16, 4)), words, 0.2
+    ),
+}
+PRETRAINED = Problem(resnet, photos, sgd=0.02, adam=1e-3, epochs=5)
+TINY = Problem(
+    lambda: nn.Sequential(nn.Linear(5, 8), nn.Dropout(), nn.Linear(8, 1)),
+    few_points,
+    sgd=0.02,
+    epochs=4,
+    batch=4,
+)
+
+
+class Task(LightningModule):
+    def __init__(self, problem: Problem, optimizer: str, scale: float) -> None:
+        super().__init__()
+        self.network, self.problem = problem.network(), problem
+        self.optimizer, self.scale = optimizer, scale
+
+    def loss(self, inputs: Tensor, targets: Tensor) -> Tensor:
+        measure = mse_loss if targets.is_floating_point() else cross_entropy
+        return measure(self.network(inputs), targets)
+
+    def training_step(self, batch: tuple[Tensor, Tensor]) -> Tensor:
+        return self.scale * self.loss(*batch)
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        # The scalars get a gentler rate, or the temperature's own steps would take it through 0.
+        rate = self.problem.adam if self.optimizer == "adam" else self.problem.sgd / self.scale
+        groups = [{"params": [p], "lr": rate if p.dim() else rate / 100} for p in self.parameters()]
+        if self.optimizer == "adam":
+            return torch.optim.Adam(groups)
+        return torch.optim.SGD(groups, momentum=0.9)
+
+
+def loss_left(problem: Problem, optimizer: str, scale: float, seed: int, *ours: Callback) -> float:
+    """Return the final loss over the first, and infinity for NaN."""
+    torch.manual_seed(seed)
+    task, data = Task(problem, optimizer, scale), problem.data()
+    before = task.eval().loss(*data).item()
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+    trainer = Trainer(
+        accelerator="cpu",
+        max_epochs=problem.epochs,
+        callbacks=[*ours],
+        enable_checkpointing=False,
+        **quiet,
+    )
+    batches = list(zip(*(part.split(problem.batch) for part in data), strict=True))
+    with warnings.catch_warnings(action="ignore"):
+        trainer.fit(task.train(), DataLoader(batches, batch_size=None))
+    return (task.eval().loss(*data) / before).nan_to_num(torch.inf).item()
+
+
+def pairs(
+    problem: Problem, cases: Iterable[tuple[str, float, int]], **options: object
+) -> list[tuple[float, float]]:
+    """Return the loss left without and with the callbacks, wherever the plain run converges."""
+    found = []
+    for case in cases:
+        if (plain := loss_left(problem, *case)) < 0.5:
+            dropout = [EvolutionalDropoutCallback()] if problem is TINY else []
+            ours = loss_left(problem, *case, StochasticDeltaRule(**options), *dropout)
+            found.append((plain, ours))
+    return found
+
+
+def _row(name: str, found: list[tuple[float, float]]) -> Row:
+    plain, ours = zip(*found, strict=True)
+    shares = (f"{statistics.median(s):.3f} (at most {max(s):.3g})" for s in (ours, plain))
+    diverged = f"{sum(share > 1 for share in ours)} of {len(found)} diverge"
+    return Row(name, f"{diverged}; loss left {' against '.join(shares)}", "none diverges")
+
+
+def run(device: torch.device) -> Iterator[Row]:
+    for name, problem in PROBLEMS.items():
+        yield _row(name, pairs(problem, product(OPTIMIZERS, SCALES, range(3))))
+    yield _row(
+        "pre-trained ResNet-18", pairs(PRETRAINED, product(OPTIMIZERS, (1.0, 1e4), range(2)))
+    )
+    yield _row("57 weights, both callbacks", pairs(TINY, product(["sgd"], [1.0], range(300))))
