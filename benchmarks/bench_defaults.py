@@ -129,7 +129,7 @@ class Task(LightningModule):
     def configure_optimizers(self) -> torch.optim.Optimizer:
         # The scalars get a gentler rate, or the temperature's own steps would take it through 0.
         rate = self.problem.adam if self.optimizer == "adam" else self.problem.sgd / self.scale
-        groups = [{"params": [p], "lr": rate if p.dim() else rate / 100} for p in self.parameters()]
+        groups = [{"params": [p], "lr": rate if p.dim() else rate / 1e3} for p in self.parameters()]
         if self.optimizer == "adam":
             return torch.optim.Adam(groups)
         return torch.optim.SGD(groups, momentum=0.9)

@@ -18,10 +18,19 @@ from lightning_sdr.integrations.transformers import WeightNoiseCallback
 from tests.helpers import assert_same, run_two_processes, snapshot
 from tests.integrations.support import ROWS, WEIGHT, Watching, bert, make_trainer
 from tests.noise.support import by_torchao
-from tests.rules import RULES, every_rule
+from tests.rules import RULES
+
+_QUICK = ("delta", "rounding")
+some_rules = pytest.mark.parametrize(
+    "rule",
+    [
+        pytest.param(rule, id=name, marks=() if name in _QUICK else pytest.mark.slow)
+        for name, rule in RULES.items()
+    ],
+)
 
 
-@every_rule
+@some_rules
 def test_only_training_passes_see_a_draw(rule):
     watching = {"eval_strategy": "steps", "eval_steps": 2, "save_strategy": "epoch"}
     callback = WeightNoiseCallback(rule, evaluate_rounded=False, include="*.dense.weight")
@@ -65,7 +74,7 @@ def test_the_papers_rule_equals_a_hand_written_loop(cadence, due):
     assert torch.stack(epsilons).std().item() == pytest.approx(1, abs=0.1)
 
 
-@every_rule
+@some_rules
 def test_a_resume_within_an_epoch_is_exact(rule):
     options = {"save_strategy": "steps", "save_steps": 2, "gradient_accumulation_steps": 2}
     callbacks = [WeightNoiseCallback(rule, seed=seed) for seed in (1, 2)]
@@ -167,6 +176,78 @@ def test_batch_norm_gets_noise_free_batches_at_the_end():
     trainer.train()
     quiet = [torch.equal(draw[WEIGHT], model.get_parameter(WEIGHT)) for draw in trainer.draws]
     assert quiet == [False] * 9 + [True] * 3
+
+
+def test_batch_norm_settles_when_an_epochs_last_window_is_short():
+    model = bert()
+    model.dropout = torch.nn.BatchNorm1d(8)
+    callback = WeightNoiseCallback(RelativeNoise(0.3), settle_batches=3)
+    options = {"gradient_accumulation_steps": 4, "num_train_epochs": 3, "learning_rate": 0}
+    (trainer := make_trainer(callback, model=model, **options)).train()
+    quiet = [torch.equal(draw[WEIGHT], model.get_parameter(WEIGHT)) for draw in trainer.draws]
+    assert quiet == [False] * 15 + [True] * 3
+
+
+@pytest.mark.parametrize("call", ["evaluate", "predict"])
+def test_all_of_an_evaluation_runs_at_the_rounded_weights(call):
+    def look(*_):
+        seen.append(trainer.model.get_parameter(WEIGHT).detach().clone())
+        return {}
+
+    class WithEvaluators(Watching):
+        def evaluation_loop(self, *args, **kwargs):
+            return (super().evaluation_loop(*args, **kwargs), look())[0]
+
+        def evaluate(self, *args, **kwargs):
+            return (super().evaluate(*args, **kwargs), look())[0]
+
+    seen, trainer = [], make_trainer(WeightNoiseCallback(Rounding(2)), kind=WithEvaluators)
+    trainer.compute_metrics = look
+    getattr(trainer, call)(ROWS[:4])
+    expected = by_torchao(bert().get_parameter(WEIGHT).detach(), 2)
+    assert [torch.equal(weight, expected) for weight in seen] == [True] * (2 + (call == "evaluate"))
+    assert_same(trainer.model.named_parameters(), bert().named_parameters())
+
+
+def test_a_callback_that_is_added_late_says_why_it_cannot_round_and_then_does():
+    trainer = make_trainer()
+    trainer.add_callback(WeightNoiseCallback(Rounding(2)))
+    with pytest.raises(ValueError, match=r"exact weights.*callbacks="):
+        trainer.evaluate()
+    assert (
+        trainer.evaluate()["eval_loss"]
+        == make_trainer(WeightNoiseCallback(Rounding(2))).evaluate()["eval_loss"]
+    )
+
+
+def test_a_callback_that_is_added_during_training_is_refused():
+    class Adds(TrainerCallback):
+        def on_step_end(self, *_, **__):
+            trainer.add_callback(WeightNoiseCallback(Rounding(2)))
+
+    trainer = make_trainer(Adds())
+    with pytest.raises(ValueError, match=r"during training.*start_step"):
+        trainer.train()
+
+
+@pytest.mark.parametrize("call", ["train", "evaluate"])
+def test_overlapping_callbacks_are_refused(call):
+    narrow = WeightNoiseCallback(Rounding(2), include="*intermediate*", name="narrow")
+    with pytest.raises(ValueError, match="both select"):
+        getattr(make_trainer(WeightNoiseCallback(Rounding(4)), narrow), call)()
+
+
+def test_a_write_inside_the_step_is_kept_and_exact_shows_the_means():
+    class Writing(Watching):
+        def compute_loss(self, *args, **kwargs):
+            with callback.exact():
+                means.append(self.model.get_parameter(WEIGHT)[0, 0].item())
+            self.model.get_parameter(WEIGHT).data[0, 0] += 1
+            return super().compute_loss(*args, **kwargs)
+
+    callback, means = WeightNoiseCallback(AbsoluteNoise(0.1)), []
+    make_trainer(callback, kind=Writing, learning_rate=0, max_steps=3).train()
+    assert means == pytest.approx([means[0] + n for n in range(3)], abs=1e-5)
 
 
 class Stream(IterableDataset):
