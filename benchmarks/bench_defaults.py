@@ -103,13 +103,13 @@ PROBLEMS = {
         lambda: nn.Sequential(nn.Embedding(100, 16), nn.Linear(16, 4)), words, 0.2
     ),
 }
-PRETRAINED = Problem(resnet, photos, sgd=0.02, adam=1e-3, epochs=5)
+PRETRAINED = Problem(resnet, photos, sgd=0.05, adam=3e-3, epochs=8)
 TINY = Problem(
     lambda: nn.Sequential(nn.Linear(5, 8), nn.Dropout(), nn.Linear(8, 1)),
     few_points,
     sgd=0.02,
-    epochs=4,
-    batch=4,
+    epochs=8,
+    batch=8,
 )
 
 
@@ -177,7 +177,5 @@ def _row(name: str, found: list[tuple[float, float]]) -> Row:
 def run(device: torch.device) -> Iterator[Row]:
     for name, problem in PROBLEMS.items():
         yield _row(name, pairs(problem, product(OPTIMIZERS, SCALES, range(3))))
-    yield _row(
-        "pre-trained ResNet-18", pairs(PRETRAINED, product(OPTIMIZERS, (1.0, 1e4), range(2)))
-    )
+    yield _row("pre-trained ResNet-18", pairs(PRETRAINED, product(OPTIMIZERS, (1.0, 1e4), [0])))
     yield _row("57 weights, both callbacks", pairs(TINY, product(["sgd"], [1.0], range(300))))

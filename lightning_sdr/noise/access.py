@@ -36,8 +36,4 @@ class NoiseAccess:
 
     def summary(self) -> dict[str, float]:
         """Return the rule's figures; with a σ, `sigma_mean` and `noise_to_weight` among them."""
-        engine = self._step.engine
-        engine.refresh()
-        figures = engine.rule.figures(engine.clock)
-        with untracked():
-            return figures | (sigmas.summary(engine.banks) if engine.rule.uses("sigma") else {})
+        return self._step.summary()

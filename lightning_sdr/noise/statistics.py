@@ -23,6 +23,9 @@ class Statistics:
 
     Those are averaged from scratch, which leaves nothing of the noisy ones whatever the momentum.
     The momentum itself stays as it is, since a compiled model would be compiled again for each.
+
+    Attributes:
+        lingers: Noise that should have drained is still large, as under a loss of a large scale.
     """
 
     def __init__(self, settle_batches: int) -> None:
@@ -37,13 +40,18 @@ class Statistics:
         self._begun = self._end = 0
         self._momenta: dict[_NormBase, float | None] = {}
         self._counters: list[int] = []
-        self._distorted = self._ran = False
+        self._distorted = self._ran = self.lingers = False
 
     def state_dict(self) -> dict[str, Any]:
-        return {"settled": [self._begun, self._end]}
+        return {"settled": [self._begun, self._end], "lingers": self.lingers}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._begun, self._end = state.get("settled", (0, 0))
+        self.lingers = state.get("lingers", False)
+
+    def could_settle(self, position: Position) -> bool:
+        """Whether there are statistics, and their last batches have not begun."""
+        return bool(self._layers and self._settle_batches) and position.total != self._end
 
     def begin_run(self, model: nn.Module, position: Position) -> None:
         self._layers, self._before, self._distorted = running_norms(model), [], False
@@ -63,7 +71,7 @@ class Statistics:
     def begin_batch(self, rule: NoiseRule, clock: Clock, position: Position, started: bool) -> bool:
         """Decide this batch's share of the statistics, and return whether it gets a draw."""
         noisy = started
-        if started and rule.distorts_statistics:
+        if started and (rule.distorts_statistics or self.lingers):
             noisy = not self._settles(position)
         elif started and not rule.draws_as_deployed(clock):
             self._weigh(share=0)

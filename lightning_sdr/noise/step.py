@@ -19,10 +19,10 @@ from torch import Tensor, nn
 
 from lightning_sdr._checks import check_integer
 from lightning_sdr._seeding import derive_seed
-from lightning_sdr.noise import state
+from lightning_sdr.noise import sigmas, state
 from lightning_sdr.noise.cadence import Cadence
 from lightning_sdr.noise.context import Position
-from lightning_sdr.noise.engine import Engine, Ids
+from lightning_sdr.noise.engine import Engine, Ids, untracked
 from lightning_sdr.noise.leaks import DerivedWeights
 from lightning_sdr.noise.rules.base import NoiseRule
 from lightning_sdr.noise.selection import Globs, Selection
@@ -143,6 +143,11 @@ class Step:
         self.cadence.begin_batch(position)
         self.set_clock(position)
         self._key, started = key, trains and self.cadence.started
+        if started and not position.batch and self._statistics.could_settle(position):
+            limit = self.rule.drained_below(self.engine.clock)
+            self._statistics.lingers = (
+                limit is not None and self.summary()["noise_to_weight"] > limit
+            )
         self.noisy = self._statistics.begin_batch(self.rule, self.engine.clock, position, started)
         self._ever_noisy |= self.noisy
 
@@ -186,7 +191,7 @@ class Step:
         """`replaced` says why the statistics that settled are not the model's any more."""
         self.engine.refuse_copies(may_wait=True, final=True)
         DerivedWeights(self.engine.model).refresh()
-        if self._ever_noisy and self.rule.distorts_statistics:
+        if self._ever_noisy and (self.rule.distorts_statistics or self._statistics.lingers):
             self._statistics.warn_if_distorted(replaced)
 
     def release(self) -> None:
@@ -221,6 +226,12 @@ class Step:
             yield
         finally:
             resume()
+
+    @untracked()
+    def summary(self) -> dict[str, float]:
+        self.engine.refresh()
+        figures = self.rule.figures(self.engine.clock)
+        return figures | (sigmas.summary(self.engine.banks) if self.rule.uses("sigma") else {})
 
     def state_dict(self) -> dict[str, Any]:
         counters = self.cadence.state_dict() | self._statistics.state_dict()

@@ -99,6 +99,23 @@ def test_the_papers_rule_and_a_frozen_layer_keep_their_noise_to_the_end():
     assert frozen.net[1].running_var.eq(1).all()
 
 
+def test_the_papers_rule_settles_when_large_gradients_keep_its_noise_up():
+    class Loud(Normed):
+        def training_step(self, batch, batch_idx):
+            return 1e4 * super().training_step(batch, batch_idx)
+
+    module, resumed, printed = Loud(), Loud(), Loud()
+    save = on("on_train_batch_end", lambda t, _: t.global_step == 27 and t.save_checkpoint("27"))
+    train(module, StochasticDeltaRule(), save)
+    assert module.quiet() == [False] * 24 + [True] * 8
+    module.assert_average_of(module.features[24:])
+    train(resumed, StochasticDeltaRule(), ckpt_path="27")
+    assert all(map(torch.equal, resumed.features, module.features[27:]))
+    with pytest.warns(UserWarning, match="swamps"):
+        train(printed, StochasticDeltaRule(max_ratio=None))
+    assert not any(printed.quiet())
+
+
 def test_two_domains_and_an_evaluation_pass():
     class Busy(Normed):
         def training_step(self, batch, batch_idx):

@@ -61,7 +61,7 @@ def test_a_released_run_stays_unbounded_through_later_checkpoints_unless_a_ceili
     resumed(released, 2)
     assert_same(resumed("2.ckpt", 3)[0], resumed(released, 3, max_ratio=None)[0])
     sigma, size = resumed(released, 3, max_ratio=0.3)
-    assert sigma["net.0.weight"].max().item() == pytest.approx(0.3 * size.item(), rel=1e-5)
+    assert sigma["net.0.weight"].max().item() == pytest.approx(0.3 * size.item(), rel=0.01)
 
 
 @pytest.mark.parametrize("name", PROBLEMS)

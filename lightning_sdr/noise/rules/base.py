@@ -105,6 +105,10 @@ class NoiseRule(ABC):
         """Return figures to log."""
         return {}
 
+    def drained_below(self, clock: Clock) -> float | None:
+        """Return the `noise_to_weight` above which the noise counts as lasting after all."""
+        return None
+
     def draws_as_deployed(self, clock: Clock) -> bool:
         """If not, this step's batches stay out of BatchNorm's statistics."""
         return True

@@ -159,5 +159,11 @@ class DeltaRule(PaperArguments, AdditiveNoise):
                 sigma[context.padding_row].zero_()
 
     @override
+    def drained_below(self, clock: Clock) -> float | None:
+        # By the third epoch only large gradients keep σ near its ceiling.
+        ratio = self.ceiling_at(clock)
+        return ratio / 4 if ratio and self.drains and clock.epochs >= 2 else None
+
+    @override
     def figures(self, clock: Clock) -> dict[str, float]:
         return {"zeta": self.zeta_at(clock)}
