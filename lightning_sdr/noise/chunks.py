@@ -109,7 +109,7 @@ class Chunk:
 
     @contextmanager
     def editing(self, tensors: Sequence[Tensor], dtype: torch.dtype) -> Iterator[Tensor]:
-        """Yield the pieces flat, to change in place. A lone one need not pass through the buffer."""
+        """Yield the pieces flat, to change in place. A lone one skips the buffer."""
         first, *others = own = self.of(tensors)
         if not others and first.dtype == dtype and first.is_contiguous():
             yield first.view(-1)

@@ -162,7 +162,7 @@ class DeltaRule(PaperArguments, AdditiveNoise):
     def drained_below(self, clock: Clock) -> float | None:
         # By the third epoch only large gradients keep σ near its ceiling.
         ratio = self.ceiling_at(clock)
-        return ratio / 4 if ratio and self.drains and clock.epochs >= 2 else None
+        return ratio / 2 if ratio and self.drains and clock.epochs >= 2 else None
 
     @override
     def figures(self, clock: Clock) -> dict[str, float]:
