@@ -2,7 +2,6 @@
 
 import inspect
 import warnings
-from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
@@ -12,9 +11,12 @@ from lightning.pytorch.callbacks import Callback, ModelCheckpoint, TQDMProgressB
 from lightning.pytorch.loggers import CSVLogger
 from torch.utils.data import DataLoader
 
-from lightning_sdr import RelativeNoise, StochasticDeltaRule, WeightNoiseCallback
+import lightning_sdr
+from lightning_sdr import RelativeNoise, Rounding, StochasticDeltaRule, WeightNoiseCallback
 from lightning_sdr.experiments import compare
 from lightning_sdr.experiments.plan.options import FLAGS, NAMES
+from lightning_sdr.experiments.plan.planning import make_plan
+from lightning_sdr.experiments.plan.usage import usage
 from tests.experiments.own_code import Points, Regressor, Sums, Walker
 
 
@@ -49,10 +51,10 @@ def test_each_run_gets_a_fresh_copy_of_its_callbacks(with_objects):
 
 
 def test_the_advised_lines_make_the_arms_callback_again(with_objects):
-    noise = {"class_path": RelativeNoise, "init_args": {"ratio": 0.25}}
-    own = {"class_path": WeightNoiseCallback, "init_args": {"rule": noise, "exclude": "*.bias"}}
-    arms = {"own": {"trainer.callbacks+": own}, "named": ["sdr", {"sdr.beta": 0.2}]}
-    done = with_objects(arms=arms | {"analog": "analog"})
+    noise = WeightNoiseCallback(RelativeNoise(0.25), exclude="*.bias")
+    done = with_objects(
+        arms={"own": [noise], "named": ["sdr", {"sdr.beta": 0.2}], "analog": "analog"}
+    )
     pasted = {}
     for arm in done.results["arms"]:
         exec(arm["usage"], made := {})
@@ -62,14 +64,29 @@ def test_the_advised_lines_make_the_arms_callback_again(with_objects):
 
 
 def test_the_advised_lines_have_no_argument_that_the_user_does_not_need(with_objects):
-    @dataclass
-    class Pause(Callback):
-        seconds: float
-
-    (own,) = with_objects(arms={"own": Pause(0.5)}).results["arms"]
-    assert "Pause(seconds=0.5)]" in own["usage"]
+    arms = {"own": [WeightNoiseCallback(Rounding(bits=2))]}
+    (own,) = with_objects(arms=arms).results["arms"]
+    assert "[WeightNoiseCallback(rule=Rounding(bits=2))]" in own["usage"]
     named = with_objects(arms=["rounding"], bits=[3]).results["arms"][-1]
     assert "[WeightNoiseCallback(rule=Rounding(bits=3, grid='signed'))]" in named["usage"]
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "StochasticDeltaRule()",
+        "StochasticDeltaRule(noise_ratio=0.3)",
+        "StochasticDeltaRule(max_ratio=None)",
+        "WeightNoiseCallback(rule=DeltaRule(beta=0.2))",
+        "WeightNoiseCallback(rule=AnalogNoise(ratio=0.05))",
+        "WeightNoiseCallback(rule=AbsoluteNoise(sigma=0.1, distribution='uniform'))",
+        "WeightNoiseCallback(rule=Rounding(bits=(2, 4), deploy_bits=4))",
+    ],
+)
+def test_a_callback_object_is_advised_as_it_was_written(line):
+    callback = eval(line, {name: getattr(lightning_sdr, name) for name in lightning_sdr.__all__})
+    plan = make_plan({"model": Regressor, "metric": "mse", "arms": {"own": callback}})
+    assert f"callbacks = [{line}]" in usage(plan.arms["own"][0])
 
 
 def test_a_warning_that_every_run_repeats_is_shown_once(with_objects):

@@ -1,11 +1,11 @@
 """From an arm's changes to the `Arm`, with no noise leaking into the others."""
 
 # Unlike pathlib, os.path takes any text without raising.
-# ruff: noqa: PTH111, PTH112
+# ruff: noqa: PTH111, PTH112, PTH202
 
 import sys
 from dataclasses import replace
-from os.path import exists, expanduser, isdir, normpath
+from os.path import exists, expanduser, getsize, isdir, normpath
 from pathlib import Path
 from pkgutil import resolve_name
 from types import FunctionType
@@ -79,7 +79,8 @@ def _named_paths(config: Json, words: set[str]) -> list[str]:
         words = words | {
             word for word in strings(section) if not (ours and isdir(expanduser(word)))
         }
-    paths = set(filter(exists, (normpath(expanduser(word)) for word in words)))
+    found = set(filter(exists, (normpath(expanduser(word)) for word in words)))
+    paths = [path for path in found if isdir(path) or getsize(path)]  # An empty file is a signal.
     # Whatever holds the working directory holds logs and scripts too.
     return sorted(path for path in paths if not Path.cwd().is_relative_to(Path(path).resolve()))
 

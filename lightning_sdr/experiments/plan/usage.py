@@ -5,6 +5,7 @@ import json
 import re
 import shlex
 from collections.abc import Mapping
+from dataclasses import is_dataclass
 from pkgutil import resolve_name
 from typing import Any
 
@@ -22,11 +23,18 @@ def _call(kind: Any, arguments: Mapping[str, Any]) -> str:
 
 
 def _python(value: Any) -> str:
-    """Write a config's value as Python. An object is as its `repr` says, if it has one."""
+    """Write a config's value as Python. Rules and dataclasses hold their arguments by name."""
     if isinstance(value, Mapping) and "class_path" in value:
         return _call(resolve_name(value["class_path"]), value.get("init_args", {}))
     if inspect.isclass(value) or inspect.isroutine(value):
         return str(value.__qualname__)
+    if is_dataclass(value) or isinstance(value, lightning_sdr.NoiseRule):
+        names = inspect.signature(type(value)).parameters
+        arguments = {name: getattr(value, name, None) for name in names}
+        if all(hasattr(value, name) and not inspect.ismethod(arguments[name]) for name in names):
+            if isinstance(value, lightning_sdr.Rounding) and value.deploy_bits == value.bits:
+                del arguments["deploy_bits"]  # It follows from a single width.
+            return _call(type(value), arguments)
     has_repr = any("__repr__" in vars(kind) for kind in type(value).__mro__[:-1])
     return repr(value) if has_repr else f"{type(value).__name__}(...)"
 
