@@ -43,7 +43,9 @@ def _parser() -> argparse.ArgumentParser:
     about = dict(re.findall(r"^ {4}(\w+): (.*(?:\n {8}.*)*)", inspect.getdoc(Options) or "", re.M))
     for name in FLAGS:
         default = f" Default: {usual}." if (usual := getattr(Options, name)) else ""
-        parser.add_argument(f"--{name}", help=about[name] + default, **_READING.get(name, {}))
+        parser.add_argument(
+            f"--{name}", help=about.get(name, "") + default, **_READING.get(name, {})
+        )
     return parser
 
 

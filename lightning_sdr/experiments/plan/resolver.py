@@ -4,7 +4,9 @@
 # ruff: noqa: PTH111, PTH112, PTH202
 
 import sys
+from contextlib import suppress
 from dataclasses import replace
+from functools import reduce
 from os.path import exists, expanduser, getsize, isdir, normpath
 from pathlib import Path
 from pkgutil import resolve_name
@@ -67,8 +69,12 @@ def _resolve(changes: list[Change]) -> Json:
 
 def _named_code(config: Json) -> dict[str, Any]:
     """Return the classes and functions that a resolved config names, which loaded them."""
-    places = {path: path.rpartition(".") for path in strings(config)}
-    found = {path: getattr(sys.modules.get(m), name, None) for path, (m, _, name) in places.items()}
+    found = {}
+    for path in strings(config):
+        parts = path.split(".")
+        for cut in range(1, len(parts)):  # The rest may be a class inside a class.
+            with suppress(KeyError, AttributeError):
+                found[path] = reduce(getattr, parts[cut:], sys.modules[".".join(parts[:cut])])
     return {path: code for path, code in found.items() if isinstance(code, type | FunctionType)}
 
 
