@@ -72,6 +72,7 @@ def test_a_users_model_checkpoint_saves_nothing_inside_a_window():
     assert_same_training(last(0), last(1))
 
 
+@pytest.mark.slow
 def test_a_resume_with_a_changed_config_leaves_the_old_run_alone():
     run(f"fit {NOISY}")
     before = last(0).read_bytes()

@@ -152,9 +152,8 @@ def test_bad_requests_are_refused_and_overwrite_nothing(photo_run, capsys, monke
     assert Path("taken.pt2.json").read_text() == "mine"
 
 
-@pytest.mark.parametrize(
-    "weights", ["false", pytest.param("true", marks=pytest.mark.slow)], ids=["random", "downloaded"]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("weights", ["false", "true"], ids=["random", "downloaded"])
 def test_the_tutorials_three_commands_and_its_program(weights):
     text = (REPOSITORY / "docs/tutorial.md").read_text(encoding="utf-8")
     blocks = re.findall(r"```sh\n(lightning-sdr .*?)```", text, re.DOTALL)

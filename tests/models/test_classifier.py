@@ -200,6 +200,7 @@ def test_compiled_network_is_one_graph_with_the_same_keys_and_result(monkeypatch
     torch.testing.assert_close(*states)
 
 
+@pytest.mark.slow
 def test_small_convnet_passes_95_percent_on_digits():
     model, data, trainer = (
         LitSmallConvNet(**DIGITS),

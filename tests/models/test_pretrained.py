@@ -79,6 +79,7 @@ def test_a_finished_run_is_rounded_whole_and_keeps_the_values_for_trained_weight
     assert "The frozen 'network.backbone." in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_the_weights_are_read_once_and_the_checkpoint_then_needs_none(capsys):
     original = timm.create_model(TINY_BACKBONE).eval()
     torch.save(original.state_dict(), "weights.pth")

@@ -74,7 +74,7 @@ def weights_after_a_step(args):
 
 
 @pytest.mark.filterwarnings("ignore:.*noise_ratio")  # One step says nothing on the noise's size.
-@each_recipe(quick=("quickstart", "parity", "logistic-libsvm"))
+@each_recipe(quick=("parity", "logistic-libsvm"))
 @needs("torch", "2.6")  # For `set_stance`.
 def test_each_overlay_changes_a_training_step_or_is_refused(recipe, stand_ins, monkeypatch):
     work_offline(monkeypatch)

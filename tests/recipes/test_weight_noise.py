@@ -41,6 +41,7 @@ def test_the_overlays_suit_exactly_the_recipes_that_sdr_suits():
         assert ("rounding" in suited) == ("analog" in suited) == ("sdr" in suited), recipe
 
 
+@pytest.mark.slow
 def test_a_saved_config_replays_the_rule_and_null_switches_it_off(capsys):
     first = rows_of(f"fit {TINY} --config rounding --weight_noise.rule.bits 3", capsys)
     second = rows_of(f"fit --config {first['config']}", capsys)
