@@ -11,7 +11,7 @@ end_run
 
 import math
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -199,21 +199,26 @@ class Step:
         if self._engine is not None:
             self._engine.release()
 
-    def next_sample(self) -> tuple[str, int]:
-        """Return a key for a draw that no trainer counts."""
+    def _check_not_held(self) -> None:
         if self.engine.held:
             raise RuntimeError("A draw is already held; leave that step or `sampled()` first.")
+
+    def next_sample(self) -> tuple[str, int]:
+        """Return a key for a draw that no trainer counts."""
+        self._check_not_held()
         self._samples += 1
         return "sampled", self._samples
 
     @contextmanager
     def holding(self, key: tuple[str, int] | None) -> Iterator[None]:
         """Hold a draw outside a step, or with no key the weights that will ship."""
-        if self.engine.held:
-            raise RuntimeError("A draw is already held; leave that step or `sampled()` first.")
+        self._check_not_held()
         self.engine.refuse_copies(may_wait=self.may_wait, final=True)
         try:
-            self.engine.draw(*key) if key else self.engine.deploy()
+            if key:
+                self.engine.draw(*key)
+            else:
+                self.engine.deploy()
             yield
         finally:
             self.engine.restore()
@@ -221,11 +226,10 @@ class Step:
 
     @contextmanager
     def exact(self) -> Iterator[None]:
-        resume = self._engine.pause(None) if self._engine else lambda: None
-        try:
+        with ExitStack() as afterwards:
+            for engine in filter(None, (step._engine for step in (self, *self.others))):
+                afterwards.callback(engine.pause(None))
             yield
-        finally:
-            resume()
 
     @untracked()
     def summary(self) -> dict[str, float]:
@@ -241,10 +245,8 @@ class Step:
 
     def load_state_dict(self, saved: Mapping[str, Any] | None) -> bool:
         """Return whether the rule goes on from it. None, or another rule's, starts afresh."""
-        given, saved = (
-            saved is not None,
-            state.upgraded(state.dump(None) if saved is None else saved),
-        )
+        given = saved is not None
+        saved = state.upgraded(state.dump(None) if saved is None else saved)
         self.cadence.load_state_dict(saved)
         self._statistics.load_state_dict(saved)
         self._samples = saved["draws"]

@@ -312,10 +312,11 @@ def test_two_rules_share_a_model():
     module = Probe(standstill, nn.ReLU)
     body = WeightNoiseCallback(RULES["rounding"], include="net.0.*")
     head = WeightNoiseCallback(RULES["own"], include="net.2.*", name="head")
-    trainer = fit(module, body, head, validate=True)
+    look = on("on_before_backward", lambda *_: body.exact()(module.assert_unmoved)())
+    trainer = fit(module, body, head, look, validate=True)
     assert module.draws[0]["net.2.weight"].eq(0).any()
     assert len(module.draws[0]["net.0.weight"][0].unique()) <= 4
-    assert trainer.callbacks == [body, head]
+    assert trainer.callbacks == [body, head, look]
     module.assert_unmoved()
 
 

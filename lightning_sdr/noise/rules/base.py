@@ -56,6 +56,7 @@ class NoiseRule(ABC):
 
     def __init_subclass__(cls) -> None:
         """A subclass that changes a method for one tensor must not inherit its batched form."""
+        super().__init_subclass__()
         for hook in _HOOKS:
             home = next(base for base in cls.__mro__ if f"{hook}_all" in vars(base))
             if getattr(cls, hook) is not getattr(home, hook):
