@@ -31,13 +31,13 @@ plugins:
         python:
           paths: [.]
           options:
-            extensions: [docs/tools/compare_signature.py]
+            extensions: [docs/tools/compare_signature.py, docs/tools/inherited_arguments.py]
             filters:
               - "!^_"
               # What only the engine and Lightning call.
               - "!^(check|begin|figures|draws_as_deployed|drained_below|describe|uses|.*_all|backward)$"
             heading_level: 3
-            inherited_members: [sigma, sampled, exact, summary, round_weights, to_torchao]
+            inherited_members: [sigma, sampled, exact, summary, round_weights, to_torchao, save_pretrained]
             members_order: source
             merge_init_into_class: true
             docstring_section_style: list

@@ -98,7 +98,7 @@ def test_the_first_tutorial_comes_out_as_it_says():
     assert names["noise"].summary()["noise_to_weight"] == pytest.approx(0.3, abs=0.03)
     assert "keep the baseline, plain" in names["first"].advice
     assert names["second"].advice.startswith("With 2-bit weights: Use rounding.")
-    assert "WeightNoiseCallback(rule=Rounding(bits=2))" in names["second"].advice
+    assert "WeightNoiseCallback(rule=Rounding(bits=2, grid='signed'))" in names["second"].advice
 
 
 def test_the_readme_leads_to_every_page():
