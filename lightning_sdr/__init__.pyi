@@ -14,13 +14,13 @@ from .dropout import MultinomialDropout as MultinomialDropout
 from .dropout import dropout_regularizer as dropout_regularizer
 from .dropout import dropout_second_moment as dropout_second_moment
 from .dropout import inject_evolutional_dropout as inject_evolutional_dropout
+from .formats.floats import round_as_trained as round_as_trained
+from .formats.floats import round_weights as round_weights
 from .formats.pretrained import save_pretrained as save_pretrained
 from .formats.torchao import to_torchao as to_torchao
 from .noise import WeightNoise as WeightNoise
 from .noise.batch_norm import refresh_batch_norm as refresh_batch_norm
 from .noise.context import WeightContext as WeightContext
-from .noise.deploy import round_as_trained as round_as_trained
-from .noise.deploy import round_weights as round_weights
 from .noise.rules.absolute import AbsoluteNoise as AbsoluteNoise
 from .noise.rules.analog import AnalogNoise as AnalogNoise
 from .noise.rules.base import NoiseRule as NoiseRule

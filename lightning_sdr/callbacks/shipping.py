@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from lightning_sdr.formats.floats import exactly, round_weights
+from lightning_sdr.formats.integers import integer_weights
+from lightning_sdr.formats.merging import merged
 from lightning_sdr.formats.pretrained import write_folder
 from lightning_sdr.formats.torchao import to_torchao
-from lightning_sdr.noise import lora
-from lightning_sdr.noise.deploy import exactly, integer_weights, round_weights
 from lightning_sdr.noise.rules.base import NoiseRule
 
 
@@ -24,7 +25,7 @@ class Trained(NamedTuple):
 
 
 def _merged(model: nn.Module, wanted: bool, *, keep: bool) -> AbstractContextManager[list[Any]]:
-    return lora.merged(model, keep=keep) if wanted else nullcontext([])
+    return merged(model, keep=keep) if wanted else nullcontext([])
 
 
 class Shipping(ABC):

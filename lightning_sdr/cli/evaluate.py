@@ -24,8 +24,9 @@ from lightning_sdr.cli.stages import check_not_diverged, has_stage, note_on_test
 from lightning_sdr.data.card import find_card
 from lightning_sdr.data.images import ImageDataModule
 from lightning_sdr.experiments.run.recording import Recorder
+from lightning_sdr.formats.floats import round_as_trained
 from lightning_sdr.models.classifier import ImageClassifier
-from lightning_sdr.models.rounded import round_as_validated, rounding_callbacks
+from lightning_sdr.models.rounded import rounding_callbacks
 from lightning_sdr.recipes import Run, build, describe, resolve
 from lightning_sdr.recipes.checkpoints import safe_loading
 from lightning_sdr.recipes.files import Config
@@ -41,7 +42,7 @@ class _RoundAsValidated(Callback):
     def _round(self, trainer: Trainer, pl_module: LightningModule) -> None:
         done = isinstance(pl_module, ImageClassifier) or rounding_callbacks(callbacks_of(trainer))
         if self._checkpoint and not done:
-            round_as_validated(pl_module, self._checkpoint)
+            round_as_trained(pl_module, self._checkpoint)
 
     on_validation_start = on_test_start = on_predict_start = _round
 

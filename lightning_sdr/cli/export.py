@@ -16,8 +16,8 @@ from lightning_sdr.cli.loading import read_request
 from lightning_sdr.cli.parsers import EXPORT_FORMATS, export_parser
 from lightning_sdr.cli.printing import hide_advertising, print_rows
 from lightning_sdr.cli.trained import Trained, load_trained, own_options
+from lightning_sdr.formats.integers import integer_weights
 from lightning_sdr.models.classifier import ImageClassifier
-from lightning_sdr.noise.deploy import integer_weights
 
 _DESCRIPTION_VERSION = 1
 

@@ -18,9 +18,8 @@ from lightning_sdr.cli.run_folders import new_folder
 from lightning_sdr.data.card import DataCard, find_card
 from lightning_sdr.data.images import ImageDataModule
 from lightning_sdr.data.notices import notify
+from lightning_sdr.formats.floats import round_as_trained, trained_rules
 from lightning_sdr.models.classifier import CLASS_KEY
-from lightning_sdr.models.rounded import round_as_validated
-from lightning_sdr.noise.deploy import trained_rules
 from lightning_sdr.noise.rules.rounding import Rounding
 from lightning_sdr.recipes import describe, resolve
 from lightning_sdr.recipes.building import build_part
@@ -98,7 +97,7 @@ def load_trained(request: Request) -> Trained:
     model.on_load_checkpoint(checkpoint)
     load_weights(model, str(request.ckpt_path), checkpoint)
     _check_records_rounding(request, checkpoint)
-    rounded = round_as_validated(model.float(), checkpoint)
+    rounded = round_as_trained(model.float(), checkpoint)
     named = request.run_config or request.names_model
     name = describe(request.args).name if named else Path(str(request.ckpt_path)).stem
     classifier = PixelClassifier(model, card).eval()

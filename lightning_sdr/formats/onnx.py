@@ -15,7 +15,7 @@ from torch.export import ExportedProgram
 
 from lightning_sdr._errors import RefusalError
 from lightning_sdr._versions import require
-from lightning_sdr.noise.deploy import IntegerWeight
+from lightning_sdr.formats.integers import IntegerWeight
 
 # Protocol buffers, and so a single ONNX file, can hold no more.
 _MAX_BYTES = 2**31 - 2**24

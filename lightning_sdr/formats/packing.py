@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lightning_sdr._errors import RefusalError
 from lightning_sdr._versions import require
-from lightning_sdr.noise.deploy import IntegerWeight
+from lightning_sdr.formats.integers import IntegerWeight
 
 # By default transformers leaves a layer without its `weight` until the whole model is first called.
 # These architectures bear that, and their float16 scales are then widened before they multiply.

@@ -14,9 +14,9 @@ from lightning_sdr._errors import RefusalError
 from lightning_sdr._names import is_a, plain_name, some_names
 from lightning_sdr._output import staging
 from lightning_sdr.formats import adapters, packing
+from lightning_sdr.formats.integers import IntegerWeight, integer_weights
 from lightning_sdr.formats.torchao import held_integers
 from lightning_sdr.noise import shards
-from lightning_sdr.noise.deploy import IntegerWeight, integer_weights
 from lightning_sdr.noise.rules.base import NoiseRule
 from lightning_sdr.noise.selection import Globs
 

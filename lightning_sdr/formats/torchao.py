@@ -12,7 +12,8 @@ from torch.distributed.tensor import DTensor
 from lightning_sdr._errors import RefusalError
 from lightning_sdr._names import is_a, some_names
 from lightning_sdr._versions import require
-from lightning_sdr.noise.deploy import IntegerWeight, integer_weights, round_weights
+from lightning_sdr.formats.floats import round_weights
+from lightning_sdr.formats.integers import IntegerWeight, integer_weights
 from lightning_sdr.noise.rules.base import NoiseRule
 from lightning_sdr.noise.selection import Globs
 

@@ -26,13 +26,12 @@ from lightning_sdr.callbacks.internals import (
 from lightning_sdr.data.card import DataCard, find_card
 from lightning_sdr.data.images import ImageDataModule
 from lightning_sdr.data.progress import SavedSeed
+from lightning_sdr.formats.floats import round_as_trained, trained_rules
 from lightning_sdr.models.rounded import (
     record_rounding,
-    round_as_validated,
     rounding_callbacks,
 )
 from lightning_sdr.models.scores import Scores
-from lightning_sdr.noise.deploy import trained_rules
 
 _SEED_KEY = "dropout_seed"
 # With the hyperparameters, it lets a checkpoint be used without its run's config.
@@ -106,7 +105,7 @@ class ImageClassifier(LightningModule):
     def _round_loaded(self) -> None:
         checkpoint, self._unrounded = self._unrounded, None
         if checkpoint:
-            round_as_validated(self, checkpoint)
+            round_as_trained(self, checkpoint)
 
     on_validation_start = on_test_start = on_predict_start = _round_loaded
 

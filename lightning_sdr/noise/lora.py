@@ -1,7 +1,5 @@
 """The layers of `peft`'s LoRA, for training at the weights that merging will give."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -33,7 +31,8 @@ def adapters(model: nn.Module) -> tuple[dict[int, nn.Module], set[int]]:
     return layers, own
 
 
-def _adding(layer: Any) -> list[str]:
+def adding(layer: Any) -> list[str]:
+    """Name the adapters that add to the layer's base as things stand."""
     names = [] if layer.merged or layer.disable_adapters else layer.active_adapters
     return [name for name in names if name in layer.lora_A or name in layer.lora_embedding_A]
 
@@ -42,33 +41,5 @@ def delta(layer: Any) -> Tensor:
     """Return the whole ΔW that the layer adds to its base as things stand."""
     weight = layer.get_base_layer().weight
     with torch.autocast(weight.device.type, enabled=False):
-        parts = [shards.gathered(layer.get_delta_weight(name)) for name in _adding(layer)]
+        parts = [shards.gathered(layer.get_delta_weight(name)) for name in adding(layer)]
     return sum(parts, torch.zeros((), dtype=weight.dtype, device=weight.device))
-
-
-@contextmanager
-def merged(model: nn.Module, *, keep: bool) -> Iterator[list[Any]]:
-    """Move each LoRA layer's ΔW into its base, and yield those layers.
-
-    Their adapters then add exactly 0, so a later merge changes nothing. All is undone after an
-    error, and also otherwise unless `keep`.
-    """
-    layers: list[Any] = list(filter(_adding, adapters(model)[0].values()))
-    with ExitStack() as undo:
-        with torch.no_grad():
-            for layer in layers:
-                weight, change = layer.get_base_layer().weight, delta(layer)
-                ups = [
-                    layer.lora_B[name].weight
-                    if name in layer.lora_B
-                    else layer.lora_embedding_B[name]
-                    for name in _adding(layer)
-                ]
-                for part in (shards.local(tensor.detach()) for tensor in (weight, *ups)):
-                    undo.callback(part.copy_, part.to("cpu", copy=True))
-                shards.local(weight).add_(shards.shard_of(change.expand(weight.shape), weight))
-                for up in ups:
-                    shards.local(up).zero_()
-        yield layers
-        if keep:
-            undo.pop_all()

@@ -8,8 +8,8 @@ from torch import nn
 
 from lightning_sdr import Rounding, round_weights
 from lightning_sdr._versions import is_older
+from lightning_sdr.formats.integers import integer_weights
 from lightning_sdr.formats.onnx import to_onnx
-from lightning_sdr.noise.deploy import integer_weights
 
 
 class Conv1D(nn.Module):

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from lightning_sdr import Rounding, round_weights
-from lightning_sdr.noise.deploy import integer_weights
+from lightning_sdr.formats.integers import integer_weights
 
 every_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 every_width = pytest.mark.parametrize("bits", range(2, 9))

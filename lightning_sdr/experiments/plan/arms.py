@@ -7,7 +7,7 @@ from lightning_sdr._errors import RefusalError
 from lightning_sdr.experiments.plan.changes import Change, parse_changes
 from lightning_sdr.experiments.plan.resolver import NO_DROPOUT, Resolver
 from lightning_sdr.experiments.plan.settings import Settings, as_name
-from lightning_sdr.noise.deploy import exactly
+from lightning_sdr.formats.floats import exactly
 from lightning_sdr.recipes.parser import METHODS
 
 CONTROL, AS_IS, ROUNDING, OWN_NOISE = "none", "as is", "rounding", "own-noise"

@@ -20,8 +20,8 @@ from lightning_sdr.experiments.plan.inspection import uneven_weights
 from lightning_sdr.experiments.records import Probe, Score, Split, StateDict
 from lightning_sdr.experiments.run.session import Session
 from lightning_sdr.experiments.stored import rounded
+from lightning_sdr.formats.floats import exactly
 from lightning_sdr.noise.batch_norm import remeasuring
-from lightning_sdr.noise.deploy import exactly
 
 REFRESH_BATCHES = 100
 _Action = Callable[[LightningModule], None]

@@ -1,0 +1,94 @@
+"""Writes the rounded values that training was for into a model's own parameters."""
+
+import glob
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_sdr._errors import RefusalError
+from lightning_sdr.formats.merging import merged
+from lightning_sdr.noise.engine import Engine, untracked
+from lightning_sdr.noise.rules.base import NoiseRule
+from lightning_sdr.noise.rules.rounding import Rounding
+from lightning_sdr.noise.selection import Globs, Selection, unwrapped
+
+
+def exactly(names: Sequence[str]) -> list[str]:
+    return list(map(glob.escape, names))
+
+
+def rounding_engine(model: nn.Module, rule: NoiseRule, include: Globs, exclude: Globs) -> Engine:
+    if not (isinstance(rule, NoiseRule) and rule.uses("deploy")):
+        raise RefusalError(f"rule must be one that rounds, such as Rounding(bits=4), got {rule!r}.")
+    engine = Engine(unwrapped(model), Selection(rule, include, exclude, frozen=True), seed=0)
+    engine.refresh()
+    return engine
+
+
+def round_weights(
+    model: nn.Module, rule: NoiseRule, *, include: Globs = None, exclude: Globs = None
+) -> list[str]:
+    """Write the rounded values into the parameters, frozen ones too, and return their names.
+
+    The exact values are gone afterwards.
+    """
+    engine = rounding_engine(model, rule, include, exclude)
+    try:
+        engine.deploy()
+    except BaseException:
+        engine.restore()
+        raise
+    engine.commit()
+    return [slot.name for slot in engine.active_slots()]
+
+
+def _rounding_states(checkpoint: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    states = checkpoint.get("callbacks", {}).items()
+    ours = [saved for key, saved in states if str(key).startswith("WeightNoise")]
+    return [saved for saved in ours if saved.get("rule", {}).get("grid") and saved.get("perturbed")]
+
+
+def trained_rules(checkpoint: Mapping[str, Any]) -> list[tuple[Rounding, list[str]]]:
+    """Return the rule of each `Rounding` callback in a checkpoint, and its `include`."""
+    states = _rounding_states(checkpoint)
+    if any(saved["rule"]["grid"]["bits"] is None for saved in states):
+        raise RefusalError(
+            "The checkpoint was trained with Rounding(quantizer=...), and a checkpoint holds no "
+            "function; call round_weights(model, Rounding(quantizer=...))."
+        )
+    return [(Rounding(**saved["rule"]["grid"]), exactly(saved["perturbed"])) for saved in states]
+
+
+@contextmanager
+def _in_saved_dtypes(model: nn.Module, saved: Mapping[str, Tensor]) -> Iterator[None]:
+    """The levels depend on the dtype, and loading may have changed that."""
+    converted = [
+        (parameter, parameter.data, saved[name])
+        for name, parameter in model.named_parameters()
+        if name in saved
+        and saved[name].dtype != parameter.dtype
+        and torch.equal(saved[name].to(parameter), parameter)
+    ]
+    for parameter, _, original in converted:
+        parameter.data = original.to(parameter.device, copy=True)
+    try:
+        yield
+    finally:
+        for parameter, own, _ in converted:
+            parameter.data = own.copy_(parameter.data)
+
+
+@untracked()
+def round_as_trained(model: nn.Module, checkpoint: Mapping[str, Any]) -> list[str]:
+    """Round in place what a loaded checkpoint's `Rounding` callbacks rounded; return the names."""
+    if not (rules := trained_rules(checkpoint)):
+        return []
+    merges = any(saved["rule"].get("merge_lora") for saved in _rounding_states(checkpoint))
+    with (
+        _in_saved_dtypes(model, checkpoint.get("state_dict", {})),
+        merged(model, keep=True) if merges else nullcontext(),
+    ):
+        return [name for rule, globs in rules for name in round_weights(model, rule, include=globs)]
