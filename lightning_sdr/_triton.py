@@ -42,7 +42,7 @@ class Kernels:
     def usable(self, device: torch.device) -> bool:
         """Say whether to launch on a tensor's device. The first call for it runs the check."""
         # The compiler fuses the torch form by itself.
-        if torch.compiler.is_compiling() or not _wanted(device):
+        if torch.compiler.is_compiling() or not wanted(device):
             return False
         if device not in self._trusted:
             if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
@@ -90,7 +90,7 @@ class Kernels:
             )
 
 
-def _wanted(device: torch.device) -> bool:
+def wanted(device: torch.device) -> bool:
     if device.type == "cuda" or (device.type == "cpu" and os.getenv("TRITON_INTERPRET") == "1"):
         return os.getenv(SWITCH) != "0"
     return False

@@ -11,7 +11,7 @@ import torch
 MARKS = {"cuda": "One CUDA GPU", "two_gpus": "Two CUDA GPUs", "mps": "MPS"}
 # The others compile a DenseNet, time a CPU or need more packages; `make bench` has them.
 BENCHMARKS = {
-    "cuda": ["dropout", "sdr", "sdr_step", "rounding", "densenet"],
+    "cuda": ["dropout", "sdr", "sdr_step", "rounding", "densenet", "gpu_step"],
     "mps": ["dropout"],
 }
 OUTCOMES = ("passed", "failed", "skipped")

@@ -18,7 +18,7 @@ from torch.optim import Optimizer
 from lightning_sdr._errors import RefusalError
 from lightning_sdr._names import some_names
 from lightning_sdr._versions import is_older
-from lightning_sdr.noise import shards
+from lightning_sdr.noise import kernels, shards
 from lightning_sdr.noise.bank import Bank
 from lightning_sdr.noise.context import Clock
 from lightning_sdr.noise.leaks import DerivedWeights, MeansInStateDict
@@ -121,8 +121,8 @@ class Engine:
         members: dict[Kind, list[Slot]] = defaultdict(list)
         for slot in active:
             if (key := id(slot.parameter)) not in aliases.hosts:
-                members[Kind.of(slot, self.rule, key in aliases.neighbours)].append(slot)
-        self.banks = [Bank(kind, self.rule, alike) for kind, alike in members.items()]
+                members[kernels.kind_of(slot, self.rule, key in aliases.neighbours)].append(slot)
+        self.banks = [kernels.bank_of(kind, self.rule, alike) for kind, alike in members.items()]
         self._neighbours = aliases.neighbours
         self._hook = MeansInStateDict(self.model, self.banks, aliases.hosts)
         self._derived = DerivedWeights(self.model)

@@ -42,6 +42,7 @@ class Kind(NamedTuple):
         gathered: The rule needs more than this process's part.
         wrapped: They are of a tensor subclass that keeps its values elsewhere.
         staged: The name of a parameter that is alone in its bank, as the rule works on a copy.
+        fused: The kernels can take them.
     """
 
     device: torch.device
@@ -54,6 +55,7 @@ class Kind(NamedTuple):
     gathered: bool
     wrapped: bool
     staged: str
+    fused: bool = False
 
     @classmethod
     def of(cls, slot: Slot, rule: NoiseRule, overlaps: bool) -> "Kind":
