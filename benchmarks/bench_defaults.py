@@ -13,7 +13,7 @@ from itertools import product
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
-from sklearn.datasets import load_diabetes, load_digits
+from sklearn.datasets import load_diabetes, load_digits, load_wine
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, interpolate, mse_loss
 from torch.utils.data import DataLoader
@@ -35,6 +35,13 @@ def digits() -> tuple[Tensor, Tensor]:
 def unscaled_targets() -> tuple[Tensor, Tensor]:
     inputs, targets = (torch.tensor(part).float() for part in load_diabetes(return_X_y=True))
     return inputs / inputs.std(0), targets[:, None]
+
+
+@cache
+def unlike_features() -> tuple[Tensor, Tensor]:
+    inputs, labels = load_wine(return_X_y=True)
+    order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0))
+    return torch.tensor(inputs).float()[order], torch.tensor(labels)[order]
 
 
 def words() -> tuple[Tensor, Tensor]:
@@ -95,6 +102,7 @@ class Problem:
 
 PROBLEMS = {
     "unscaled targets": Problem(partial(mlp, 10, 1), unscaled_targets, sgd=1e-4, adam=0.03),
+    "unscaled features": Problem(partial(mlp, 13, 3), unlike_features, sgd=1e-5, epochs=20),
     "classifier": Problem(partial(mlp, 64, 10)),
     "BatchNorm": Problem(partial(mlp, 64, 10, partial(nn.BatchNorm1d, 32))),
     "scalars": Problem(Tempered, sgd=0.01),

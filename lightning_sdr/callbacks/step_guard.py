@@ -190,7 +190,8 @@ class StepGuard(PortableCallback):
     ) -> Any:
         """Run a method that torch does not know, such as SAM's `first_step`, at μ."""
         if not self._in_batch:
-            return method(*args, **kwargs)
+            with next(iter(self._steps)).exact():  # A validation may hold the rounded weights.
+                return method(*args, **kwargs)
         stepper, steps_ended = self._identify(optimizer), self._steps_ended
         resumes = [step.engine.pause(stepper.ids) for step in self._steps]
         self._running.append(stepper)

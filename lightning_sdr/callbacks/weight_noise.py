@@ -37,6 +37,10 @@ class WeightNoiseCallback(NoiseCallback, PortableCallback):
         self._watch: checks.Watch | None = None
         self._guard: StepGuard | None = None
 
+    def __getstate__(self) -> dict[str, Any]:
+        # A module may hold its callback, and be pickled or copied in the middle of a fit.
+        return self.__dict__ | {"_watch": None, "_guard": None}
+
     @property
     @override
     def state_key(self) -> str:
@@ -88,7 +92,9 @@ class WeightNoiseCallback(NoiseCallback, PortableCallback):
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        if internals.is_logging_step(trainer):
+        logs_now = internals.is_logging_step(trainer)
+        self._step.reconcile(trainer.strategy.model, waits_anyway=logs_now)
+        if logs_now:
             self._report(trainer)
 
     def _report(self, trainer: Trainer) -> None:
@@ -98,6 +104,7 @@ class WeightNoiseCallback(NoiseCallback, PortableCallback):
 
     @override
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._step.reconcile(trainer.strategy.model, waits_anyway=True)
         self._report(trainer)
         if self._watch:
             self._watch.end_epoch(trainer)

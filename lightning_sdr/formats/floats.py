@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from lightning_sdr._errors import RefusalError
 from lightning_sdr.formats.merging import merged
-from lightning_sdr.noise.engine import Engine, untracked
+from lightning_sdr.noise.engine import Engine
+from lightning_sdr.noise.memory import untracked
 from lightning_sdr.noise.rules.base import NoiseRule
 from lightning_sdr.noise.rules.rounding import Rounding
 from lightning_sdr.noise.selection import Globs, Selection, unwrapped

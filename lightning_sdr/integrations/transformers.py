@@ -16,11 +16,12 @@ from lightning_sdr._errors import RefusalError
 from lightning_sdr.callbacks.access import NoiseCallback
 from lightning_sdr.integrations import _transformers_run as run
 from lightning_sdr.noise.selection import unwrapped
+from lightning_sdr.noise.step import Step
 
 __all__ = ["WeightNoiseCallback"]
 
 _Method = Callable[..., Any]
-_EVALUATIONS = ("evaluate", "predict", "evaluation_loop", "prediction_step")
+_EVALUATIONS = ("evaluate", "predict", "prediction_step")
 
 
 @inherit_arguments
@@ -42,6 +43,7 @@ class WeightNoiseCallback(NoiseCallback, TrainerCallback):  # type: ignore[misc]
         self._length: run.Length | None = None
         self._in_window = 0
         self._evaluating = False
+        self._wrapped: object = None
 
     def _attach(self, trainer: Any) -> None:
         """The Trainer has no event for an exception, or for the start of an evaluation."""
@@ -49,11 +51,18 @@ class WeightNoiseCallback(NoiseCallback, TrainerCallback):  # type: ignore[misc]
         if self not in attached:
             attached.append(self)
             wrappers = {"training_step": self._training_step, "log": self._log}
-            wrappers |= {run.SAVES_TRAINING_STATE: self._save}
-            for name, around in (wrappers | dict.fromkeys(_EVALUATIONS, self._evaluate)).items():
-                method = getattr(trainer, name)
-                wrapper = partial(self._unless_removed, around, trainer, method)
-                setattr(trainer, name, update_wrapper(wrapper, method))
+            wrappers |= {
+                run.SAVES_TRAINING_STATE: self._save,
+                "evaluation_loop": self._evaluation_loop,
+            }
+            wrappers |= dict.fromkeys(_EVALUATIONS, self._evaluate)
+            # Other callbacks may swap their own weights back in there.
+            around_events = dict.fromkeys(("on_evaluate", "on_predict"), self._at_means)
+            for owner, some in ((trainer, wrappers), (trainer.callback_handler, around_events)):
+                for name, around in some.items():
+                    method = getattr(owner, name)
+                    wrapper = partial(self._unless_removed, around, trainer, method)
+                    setattr(owner, name, update_wrapper(wrapper, method))
 
     def _unless_removed(
         self, around: _Method, trainer: Any, method: _Method, /, *args: Any, **kwargs: Any
@@ -110,6 +119,7 @@ class WeightNoiseCallback(NoiseCallback, TrainerCallback):  # type: ignore[misc]
     def _training_step(self, trainer: Any, method: _Method, *args: Any, **kwargs: Any) -> Any:
         if self._length is None:
             return method(*args, **kwargs)
+        self._wrapped = trainer.model_wrapped
         step, key = self._step, (trainer.state.global_step, self._in_window)
         step.begin_batch(self._length.position(*key), *key)
         run.set_optimizer_mode(trainer, "train")
@@ -127,6 +137,19 @@ class WeightNoiseCallback(NoiseCallback, TrainerCallback):  # type: ignore[misc]
     def on_optimizer_step(self, *_: Any, **__: Any) -> None:
         self._in_window = 0
         self._step.end_batch()
+        self._step.reconcile(self._wrapped, waits_anyway=True)
+
+    def _at_means(self, trainer: Any, method: _Method, *args: Any, **kwargs: Any) -> Any:
+        with self.exact():
+            return method(*args, **kwargs)
+
+    def _evaluation_loop(self, trainer: Any, method: _Method, *args: Any, **kwargs: Any) -> Any:
+        if not (self._evaluating and self._step.engine.is_changed(None)):
+            return self._evaluate(trainer, method, *args, **kwargs)
+        # A subclass's `evaluate` has swapped in other weights, such as an average.
+        (inner := Step(self.rule, self)).attach(self._step.engine.model, 0)
+        with inner.holding(None):
+            return method(*args, **kwargs)
 
     def _evaluate(self, trainer: Any, method: _Method, *args: Any, **kwargs: Any) -> Any:
         others, step = self._others(trainer), self._step

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 from torch import Tensor
 
 from lightning_sdr.noise import sigmas
-from lightning_sdr.noise.engine import untracked
+from lightning_sdr.noise.memory import untracked
 from lightning_sdr.noise.step import Step
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from lightning_sdr.noise import shards
 from lightning_sdr.noise.checksums import Checksums, Sums
 from lightning_sdr.noise.copies import holds_copy
-from lightning_sdr.noise.memory import is_on_host, is_real
+from lightning_sdr.noise.memory import is_real
 from lightning_sdr.noise.presenter import Kind, Presenter, plain_copy
 from lightning_sdr.noise.rules.base import NoiseRule
 from lightning_sdr.noise.selection import Slot
@@ -46,6 +46,7 @@ class Bank:
         self.kept = self.presenter.kept
         self.held = False
         self._draw: Draw | None = None
+        self._absorbed: set[int] = set()
         self._addresses: list[int] | None = None
 
     def live(self) -> Weights:
@@ -94,11 +95,17 @@ class Bank:
         if remember or self.kind.staged or self.kind.overlaps or not self.rule.batched:
             values = list(map(torch.empty_like, tensors))
             torch._foreach_copy_(values, tensors)
-        self._draw = Draw(deployed, checksums.take(), values)
+        # A checksum's tables would outweigh a lone tensor's copy.
+        self._draw = Draw(deployed, [] if self.kind.staged else checksums.take(), values)
 
     def changed(self) -> list[int]:
         """Return the positions of the tensors that no longer hold the draw. This waits."""
-        return self._plain()[1].differing(self._draw.sums) if self._draw else []
+        if not (draw := self._draw):
+            return []
+        tensors, checksums = self._plain()
+        if self.kind.staged and draw.values:
+            return [0] if is_real(tensors[0]) and not _same(tensors[0], draw.values[0]) else []
+        return checksums.differing(draw.sums)
 
     def absorb(self) -> None:
         """Add to the kept μ whatever was added to the draw."""
@@ -113,6 +120,19 @@ class Bank:
                 moved = (written[at] - noise).to(mean.dtype)
                 self.kept[at].copy_(torch.where(written[at] == drawn, mean, moved))
         self._draw = draw
+        self._absorbed.update(changed)
+
+    def take_absorbed(self) -> set[int]:
+        """Return the positions whose draw was changed since this was last called."""
+        absorbed, self._absorbed = self._absorbed, set()
+        return absorbed
+
+    def adopt(self, at: int) -> None:
+        """Take values that were loaded into a draw for μ, unless they are the draw's own."""
+        if self._draw and at in self.changed():
+            written, (drawn,) = self._plain()[0][at], self._drawn(self._draw, [at])
+            self.kept[at].copy_(torch.where(written == drawn, plain_copy(self.kept[at]), written))
+            self.live().tensors[at].copy_(self.kept[at])
 
     def _drawn(self, draw: Draw, positions: Sequence[int]) -> list[Tensor]:
         if draw.values is not None:
@@ -128,8 +148,8 @@ class Bank:
         self.held, self._draw = False, draw
 
     def bookmark(self) -> Callable[[], None] | None:
-        """If the draw was changed, return what turns a later draw into it, change included."""
-        if not (self._draw and self.changed()):
+        """Return what brings back a draw that cannot be made again, with any change to it."""
+        if not self._draw or (self.rule.batched and not self.changed()):
             return None
         draw = replace(self._draw, values=self._drawn(self._draw, range(len(self.slots))))
         mean, written = ([t.clone() for t in some] for some in (self.kept, self._plain()[0]))
@@ -137,6 +157,7 @@ class Bank:
         def go_back() -> None:
             self._draw = None
             self._copy(self.kept, mean)
+            self.held = True
             self._copy(self.live().tensors, written)
             self._draw = draw
 
@@ -149,14 +170,16 @@ class Bank:
         """Put μ where the spent draw was written back, and name those parameters.
 
         Without a copy of the draw, only a whole tensor can be recognised, by its checksum.
+        Only the fused form needs `may_wait`, as this one waits in every step anyway.
         """
         draw = self._draw
         if self.held or not draw or draw.deployed or not is_real(self.kept[0]):
             return []
         is_random = any(slot.context.is_random for slot in self.slots)
-        if self.kind.wrapped or not is_random or not (may_wait or is_on_host(self.kept[0])):
+        if self.kind.wrapped or not is_random or self.rule.uses("deploy"):
             return []
         live, names = self.live(), []
+        live = self.presenter.weights(live.tensors) if self.kind.staged else live
         if draw.values is None:
             suspects = self._checksums.same(draw.sums)
         else:

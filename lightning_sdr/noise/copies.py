@@ -22,12 +22,15 @@ def holds_copy(weights: Weights, drawn: list[Tensor], means: list[Tensor]) -> bo
     floats_a_side, counts = precision ** (-1 / 3), []
     for chunk in weights.chunks:
         draw = chunk.gather(drawn).clone()
-        noise = chunk.gather(means).sub(draw).abs_()
-        miss = chunk.gather(weights.tensors).sub_(draw).abs_()
-        if not is_on_host(miss) or ((miss == 0) & (noise > 0)).any():
+        back = chunk.gather(means).sub(draw)
+        miss = chunk.gather(weights.tensors).sub_(draw)
+        if not is_on_host(miss) or ((miss == 0) & (back != 0)).any():
             window = draw.abs_().mul_(precision * floats_a_side)
-            near = (miss < window) & (noise > 2 * window)
-            counts.append(torch.stack([(near & (miss == 0)).sum(), near.sum()]))
+            telling = back.abs() > 2 * window
+            near = telling & (miss.abs() < window)
+            # Steps of just the size of a noise of ±σ hit the draw's mirror image as often.
+            hits = (near & (miss == 0)).sum() - 2 * (telling & (miss == 2 * back)).sum()
+            counts.append(torch.stack([hits.clamp(min=0), near.sum()]))
     # Chernoff's bound on the binomial tail.
     return any(
         hits and hits * math.log(2 * floats_a_side * hits / (math.e * near)) > _PROOF_NATS

@@ -5,14 +5,16 @@ whatever they add to a draw is added to μ.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import ExitStack
 from functools import reduce
+from itertools import compress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.grad_mode import _unsafe_preserve_version_counter
+from torch.distributed import ProcessGroup, get_global_rank
 from torch.optim import Optimizer
 
 from lightning_sdr._errors import RefusalError
@@ -22,7 +24,7 @@ from lightning_sdr.noise import kernels, shards
 from lightning_sdr.noise.bank import Bank
 from lightning_sdr.noise.context import Clock
 from lightning_sdr.noise.leaks import DerivedWeights, MeansInStateDict
-from lightning_sdr.noise.memory import Aliases
+from lightning_sdr.noise.memory import Aliases, untracked
 from lightning_sdr.noise.presenter import Kind
 from lightning_sdr.noise.selection import Selection, Slot
 from lightning_sdr.noise.snapshot import Snapshot
@@ -38,19 +40,12 @@ def parameter_ids(optimizer: Optimizer) -> set[int]:
     return {id(parameter) for group in groups for parameter in group["params"]}
 
 
-@contextmanager
-def untracked() -> Iterator[None]:
-    """No gradients; and buffers first made during validation must serve training too."""
-    with torch.inference_mode(False), torch.no_grad():
-        yield
-
-
-@contextmanager
-def _hidden_from_autograd(parameters: tuple[Tensor, ...]) -> Iterator[None]:
-    with ExitStack() as stack:
-        for some in parameters if _ONE_COUNTER_AT_A_TIME else [parameters]:
-            stack.enter_context(_unsafe_preserve_version_counter(some))
-        yield
+def _versions_of(parameters: tuple[Tensor, ...]) -> ExitStack:
+    """Return a context whose end sets autograd's version counters back to what they are now."""
+    stack = ExitStack()
+    for some in parameters if _ONE_COUNTER_AT_A_TIME else [parameters]:
+        stack.enter_context(_unsafe_preserve_version_counter(some))
+    return stack
 
 
 class Engine:
@@ -173,7 +168,8 @@ class Engine:
     @untracked()
     def is_changed(self, ids: Ids) -> bool:
         """Whether somebody has written to the held draw. This waits for the device."""
-        return any(bank.held and bank.changed() for bank in self.banks_of(ids))
+        held = (bank for bank in self.banks_of(ids) if bank.held)
+        return any(shards.any_process(b.kind.shared_by, bool(b.changed())) for b in held)
 
     def restore(self, ids: Ids = None) -> None:
         """Put μ back: bit for bit, but for what others have added to the draw."""
@@ -202,22 +198,40 @@ class Engine:
         """Put μ back for a while. The result repeats the draw, around whatever μ is by then."""
         with untracked():
             marks = {bank: bank.bookmark() for bank in self.banks_of(ids) if bank.held}
-        parameters, draw = tuple(p for bank in marks for p in bank.parameters), self.clock.draw
-        # A graph that was built at the draw stays valid, as the same values return.
-        with _hidden_from_autograd(parameters):
-            self.restore(ids)
+        parameters = tuple(p for bank in marks for p in bank.parameters)
+        # A graph from before the pause is valid again after it, and one from within it is not.
+        versions, which = _versions_of(parameters), (self.clock.draw, self._deployed)
+        self.restore(ids)
 
         def resume() -> None:
-            if parameters and self._snapshot and self.clock.draw == draw:
+            if parameters and self._snapshot:
                 self._snapshot.reshard()
+                self.clock.draw, self._deployed = which
                 banks = [bank for bank in self.banks_of(set(map(id, parameters))) if not bank.held]
-                with _hidden_from_autograd(parameters), untracked():
-                    changed = [it for b in banks if (it := marks.get(b)) and b.holds_mean()]
-                    self._hold(banks)  # All of them, as a draw may need every process.
-                    for go_back in changed:
+                with versions, untracked():
+                    ready = {b: it for b in banks if (it := marks.get(b)) and b.holds_mean()}
+                    # A user's rule is not asked twice, unless its draw needs every process.
+                    asked = self.rule.batched or any(bank.kind.shared_by for bank in banks)
+                    self._hold([bank for bank in banks if asked or bank not in ready])
+                    for go_back in ready.values():
                         go_back()
 
         return resume
+
+    @untracked()
+    def reconcile(self, replicas: ProcessGroup) -> bool:
+        """Give all replicas the first one's μ where a draw was changed; say whether any was.
+
+        Each has absorbed a change to its own draw, and DDP would never bring them together again.
+        """
+        pairs = [(bank, bank.take_absorbed()) for bank in self.banks]
+        flags = torch.tensor([at in some for bank, some in pairs for at in range(len(bank.slots))])
+        changed = shards.sum_over((replicas,), flags.int()).tolist()
+        for weight in compress((p for bank in self.banks for p in bank.parameters), changed):
+            first = weight.clone(memory_format=torch.contiguous_format)
+            torch.distributed.broadcast(first, get_global_rank(replicas, 0), replicas)
+            weight.copy_(first)
+        return any(changed)
 
     @untracked()
     def refuse_copies(self, *, may_wait: bool, final: bool = False) -> None:

@@ -11,7 +11,7 @@ from torch.nn.utils.weight_norm import WeightNorm
 
 from lightning_sdr.noise import shards
 from lightning_sdr.noise.bank import Bank
-from lightning_sdr.noise.memory import view_like
+from lightning_sdr.noise.memory import untracked, view_like
 
 
 def _own_tensors(module: nn.Module) -> dict[str, Tensor | None]:
@@ -22,6 +22,7 @@ class MeansInStateDict:
     """A `state_dict` post-hook that puts μ in place of a held draw.
 
     It sits on each module that owns such a tensor, so that a submodule's `state_dict` has it too.
+    What a `state_dict` holds is μ, so what is loaded from one is taken for μ as well.
     """
 
     def __init__(
@@ -32,9 +33,10 @@ class MeansInStateDict:
         ours = self._places.keys() | hosts.keys()
         modules = () if model is None else model.modules()
         self._tables = [
-            module._state_dict_hooks
+            table
             for module in modules
             if not ours.isdisjoint(map(id, _own_tensors(module).values()))
+            for table in (module._state_dict_hooks, module._load_state_dict_post_hooks)
         ]
         self._key = -id(self)  # Torch's own keys count up from 0.
 
@@ -52,7 +54,17 @@ class MeansInStateDict:
         for table in self._tables:
             table.pop(self._key, None)
 
-    def __call__(self, module: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
+    def __call__(self, module: nn.Module, *arguments: Any) -> None:
+        if len(arguments) > 1:
+            self._after_saving(module, *arguments)
+            return
+        for tensor in module.parameters(recurse=False):
+            bank, at = self._places.get(id(tensor), (None, 0))
+            if bank and bank.held:
+                with untracked():
+                    bank.adopt(at)
+
+    def _after_saving(self, module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
         for key, tensor in _own_tensors(module).items():
             # keep_vars=True asks for the live tensor.
             if tensor is None or state.get(prefix + key, tensor) is tensor:

@@ -1,11 +1,19 @@
 """Where tensors keep their values, and which share them, as after `b.data = a.data`."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from itertools import chain
 
 import torch
 from torch import Tensor, nn
+
+
+@contextmanager
+def untracked() -> Iterator[None]:
+    """No gradients or autocast; and buffers first made during validation must serve training."""
+    with torch.inference_mode(False), torch.no_grad(), torch._C._DisableAutocast():
+        yield
 
 
 def is_plain(tensor: Tensor) -> bool:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
+from torch.distributed import ProcessGroup
 from torch.nn.parameter import is_lazy
 from torch.optim.swa_utils import AveragedModel
 
@@ -65,6 +66,15 @@ def unwrapped(model: nn.Module) -> nn.Module:
         return unwrapped(model.module)
     inner = vars(model).get("_original_module", model._modules.get("_original_module"))
     return model if inner is None else unwrapped(inner)
+
+
+def replicas_of(wrapped: object) -> ProcessGroup | None:
+    """Return DDP's processes, unless `Join` lets them take unequal numbers of steps."""
+    inner = getattr(wrapped, "_forward_module", wrapped)  # Fabric's.
+    in_step = (
+        isinstance(inner, nn.parallel.DistributedDataParallel) and not inner._join_config.enable
+    )
+    return getattr(inner, "process_group", None) if in_step else None
 
 
 def _all_parameters(model: nn.Module, clock: Clock) -> list[Slot]:

@@ -74,6 +74,10 @@ def sum_over(groups: tuple[ProcessGroup, ...], value: Tensor) -> Tensor:
     return value
 
 
+def any_process(groups: tuple[ProcessGroup, ...], flag: bool) -> bool:
+    return bool(sum_over(groups, torch.tensor(int(flag)))) if groups else flag
+
+
 def split_axes(tensor: Tensor) -> set[int]:
     """Return the axes along which processes hold different parts."""
     if not isinstance(tensor, DTensor):

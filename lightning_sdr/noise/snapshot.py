@@ -38,9 +38,9 @@ class Snapshot:
         return [
             *chain.from_iterable(tables),
             *map(id, chain.from_iterable(map(_values, tables))),
-            *map(attrgetter("requires_grad"), self._parameters),
+            *map(attrgetter("requires_grad", "shape"), self._parameters),
             *map(Tensor.untyped_storage, weights),
-            *map(attrgetter("device", "dtype", "shape"), self._wandering),
+            *map(attrgetter("device", "dtype"), self._wandering),
             *map(is_lazy, self._lazy),
         ]
 

@@ -10,7 +10,8 @@ from torch.nn.parameter import is_lazy
 from lightning_sdr._checks import check_version
 from lightning_sdr._errors import RefusalError
 from lightning_sdr.noise import shards, sigmas
-from lightning_sdr.noise.engine import Engine, untracked
+from lightning_sdr.noise.engine import Engine
+from lightning_sdr.noise.memory import untracked
 from lightning_sdr.noise.selection import Slot
 
 FORMAT_VERSION = 2

@@ -35,7 +35,7 @@ class Statistics:
         self._layers: list[_NormBase] = []
         self._before: list[tuple[_NormBase, list[Tensor]]] = []
         self._share = 0.0
-        self._settled: int | None = None
+        self._first: int | None = None  # Of the noise-free batches.
         # A finished run may be lengthened: where its present stretch began, and where one ends.
         self._begun = self._end = 0
         self._momenta: dict[_NormBase, float | None] = {}
@@ -43,11 +43,12 @@ class Statistics:
         self._distorted = self._ran = self.lingers = False
 
     def state_dict(self) -> dict[str, Any]:
-        return {"settled": [self._begun, self._end], "lingers": self.lingers}
+        settled = {"settled": [self._begun, self._end], "settling_since": self._first}
+        return settled | {"lingers": self.lingers}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._begun, self._end = state.get("settled", (0, 0))
-        self.lingers = state.get("lingers", False)
+        self._first, self.lingers = state.get("settling_since"), state.get("lingers", False)
 
     def could_settle(self, position: Position) -> bool:
         """Whether there are statistics, and their last batches have not begun."""
@@ -56,7 +57,7 @@ class Statistics:
     def begin_run(self, model: nn.Module, position: Position) -> None:
         self._layers, self._before, self._distorted = running_norms(model), [], False
         self._momenta = {layer: layer.momentum for layer in self._layers}
-        self._settled, self._counters, self._ran = None, self._versions(), False
+        self._counters, self._ran = self._versions(), False
         if not position.done:
             self._begun = self._end = 0
 
@@ -89,13 +90,12 @@ class Statistics:
         count = min(self._settle_batches, (position.total - self._begun) * _LARGEST_SHARE)
         if position.left > math.ceil(count) or not self._training():
             return False
+        if self._distorted or self._end != position.total:
+            self._first = int(position.done)
+        elif self._first is None:  # Version 1 of the state did not record it.
+            self._first = int(position.total) - math.ceil(count)
         self._end = int(position.total)
-        if self._distorted:
-            self._settled = 0
-        elif self._settled is None:  # A resumed run may begin among these batches.
-            self._settled = math.ceil(count) - int(position.left)
-        self._settled += 1
-        self._weigh(share=1 / self._settled)
+        self._weigh(share=1 / max(1, position.done - self._first + 1))
         return True
 
     def _weigh(self, share: float) -> None:

@@ -22,10 +22,11 @@ from lightning_sdr._seeding import derive_seed
 from lightning_sdr.noise import sigmas, state
 from lightning_sdr.noise.cadence import Cadence
 from lightning_sdr.noise.context import Position
-from lightning_sdr.noise.engine import Engine, Ids, untracked
+from lightning_sdr.noise.engine import Engine, Ids
 from lightning_sdr.noise.leaks import DerivedWeights
+from lightning_sdr.noise.memory import untracked
 from lightning_sdr.noise.rules.base import NoiseRule
-from lightning_sdr.noise.selection import Globs, Selection
+from lightning_sdr.noise.selection import Globs, Selection, replicas_of
 from lightning_sdr.noise.statistics import Statistics
 
 
@@ -89,6 +90,7 @@ class Step:
         self._stepped: list[Ids] = []
         self._samples = 0
         self.others: list[Step] = []
+        self._diverging = True
         self.noisy = self.may_wait = self._ever_noisy = False
 
     @property
@@ -127,7 +129,7 @@ class Step:
         self._statistics.begin_run(self.engine.model, position)
         if not self.cadence.started:  # The first σ follows the weights, so a save must not set it.
             self.engine.refresh()
-        self._ever_noisy = False
+        self._ever_noisy, self._diverging = False, True
         self.set_clock(position)
 
     def set_clock(self, position: Position) -> None:
@@ -186,6 +188,12 @@ class Step:
         if stepped:
             ids = None if None in stepped else {key for some in stepped for key in some or ()}
             self.engine.after_step(ids)
+
+    def reconcile(self, wrapped: object, *, waits_anyway: bool) -> None:
+        """After a step, keep DDP's replicas equal. This waits only while they tend to part."""
+        due = self._ever_noisy and (waits_anyway or self._diverging)
+        if due and (replicas := replicas_of(wrapped)) is not None:
+            self._diverging = self.engine.reconcile(replicas)
 
     def end_run(self, replaced: str | None = None) -> None:
         """`replaced` says why the statistics that settled are not the model's any more."""

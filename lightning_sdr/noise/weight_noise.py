@@ -23,6 +23,8 @@ from lightning_sdr.noise.rules.noise_ratio import SdrArguments
 from lightning_sdr.noise.selection import Globs, unwrapped
 from lightning_sdr.noise.step import Options, Step
 
+_STEPS_BETWEEN_WAITS = 50
+
 
 class WeightNoise(NoiseAccess):
     """Trains a model at perturbed weights, under `rule` or else the stochastic delta rule.
@@ -78,6 +80,7 @@ class WeightNoise(NoiseAccess):
         # The loop says when to update, and has no batches to count for BatchNorm.
         options.every_n_steps, options.settle_batches = 1, 0
         self._step = Step(self.rule, options)
+        self._wrapped = model
         self._step.attach(unwrapped(model), run_seed())
         self._step.begin_run(
             self._position(0) if rule is not None else Position(per_epoch=1), [0], []
@@ -104,6 +107,8 @@ class WeightNoise(NoiseAccess):
         self._count_step()
         if not self._step.engine.held:
             self._step.engine.after_step(ids)
+            due = self._step.cadence.steps % _STEPS_BETWEEN_WAITS == 0
+            self._step.reconcile(self._wrapped, waits_anyway=due)
 
     def _count_step(self) -> None:
         """All updates and optimisers between two draws are one step."""

@@ -109,6 +109,21 @@ def ddp_warns_of_late_unfreezing():
     assert from_both(len(said)) == [1, 0]
 
 
+def ddp_stays_together_when_forward_writes_to_the_weights():
+    class Normalising(Probe):
+        def training_step(self, batch, batch_idx):
+            if self.global_step >= self.begins:
+                self.net[0].weight.data.copy_(nn.functional.normalize(self.net[0].weight.data))
+            return super().training_step(batch, batch_idx)
+
+    for first in (0, 3):
+        module = Normalising(partial(torch.optim.SGD, lr=0.01))
+        module.begins = first
+        ddp(module, StochasticDeltaRule())
+        assert_same(*from_both(module.state_dict()))
+        assert module.net[0].weight.norm(dim=1).tolist() == pytest.approx([1] * 8, abs=0.1), first
+
+
 def plain_ddp_shares_sigma_and_not_noise():
     module = nn.parallel.DistributedDataParallel(Probe().net)
     noise = WeightNoise(module, seed=0, include="0.*")
@@ -241,6 +256,21 @@ def fsdp_applies_a_write_to_one_shard():
                 inside = whole(layer.named_parameters())
         expected["weight"][4] += 1
         torch.testing.assert_close([inside, whole(layer.state_dict())], [expected] * 2)
+
+
+def fsdp_holds_a_changed_draw_on_every_shard():
+    class Writing(Sharded):
+        def training_step(self, batch, batch_idx):
+            self.net[0].weight.detach().to_local()[0, 0] += self.global_rank
+            return super().training_step(batch, batch_idx)
+
+        def on_after_backward(self):
+            with callback.exact():
+                self.seen = whole(self.named_parameters())["net.0.weight"][4, 0]
+
+    module, callback = Writing(standstill), StochasticDeltaRule(noise_ratio=0.2)
+    fsdp(module, callback, max_steps=2)
+    torch.testing.assert_close(module.seen, module.first["net.0.weight"][4, 0] + 2)
 
 
 def fsdp_bounds_sigma_by_the_whole_tensor():

@@ -43,6 +43,15 @@ def test_the_reference_start_lies_below_the_ceiling_and_keeps_its_shape():
     assert torch.equal(bounded["3"], printed["3"])
 
 
+def test_the_ceiling_halves_in_each_epoch_after_the_third():
+    model, ratios = nn.Linear(8, 8, bias=False), []
+    model.weight.grad = torch.full((8, 8), 1e6)
+    for epoch in range(6):
+        (noise := WeightNoise(model, sigma_init=0.0)).update(epoch=epoch)
+        ratios.append(noise.summary()["noise_to_weight"])
+    assert ratios == pytest.approx([0.2, 0.2, 0.2, 0.1, 0.05, 0.025], rel=1e-5)
+
+
 def test_a_mask_does_not_lift_the_ceiling():
     model = nn.ParameterList([torch.tensor([-torch.inf, 2.0, 2.0, 2.0])])
     noise = WeightNoise(model, rule=DeltaRule(max_ratio=0.5))

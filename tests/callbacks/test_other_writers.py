@@ -1,6 +1,7 @@
 """A write by anyone else is kept, or refused with its cause. Noise never ends up in μ."""
 
 import copy
+import pickle
 from contextlib import nullcontext
 from functools import partial
 
@@ -454,3 +455,41 @@ def test_the_learning_rate_finder_in_the_middle_of_a_fit():
     finder = Finder(num_training_steps=20, update_attr=False, early_stop_threshold=None)
     fit(module, StochasticDeltaRule(), finder, max_epochs=3)
     module.assert_unmoved()
+
+
+def test_stochastic_rounding_and_a_clamp_onto_its_grid_are_no_copy():
+    class Clamping(Tilted):
+        def finish(self, index):
+            self.optimizers().step()
+            self.net[0].weight.data.clamp_(-0.15, 0.15)
+
+    def binarise(weight):
+        return torch.where(torch.rand_like(weight) < (weight / 0.15 + 1) / 2, 0.15, -0.15)
+
+    control, module = Clamping(manual=True), Clamping(manual=True)
+    fit(control)
+    fit(module, WeightNoiseCallback(Rounding(quantizer=binarise)))
+    assert_same(module.state_dict(), control.state_dict())
+
+
+def test_a_schedule_free_switch_inside_a_rounded_validation():
+    class Switching(Tilted):
+        def on_train_batch_start(self, batch, batch_idx):
+            self.trainer.optimizers[0].train()
+
+        def validation_step(self, batch, batch_idx):
+            self.trainer.optimizers[0].eval()
+            self.levels = len(self.net[0].weight[0].unique())
+
+    control, module = (Switching(partial(schedulefree.SGDScheduleFree, lr=0.1)) for _ in range(2))
+    fit(control, validate=True)
+    fit(module, WeightNoiseCallback(Rounding(2)), validate=True)
+    assert_same(module.state_dict(), control.state_dict())
+    assert module.levels <= 4
+
+
+def test_a_callback_can_be_pickled_with_its_module_during_a_fit():
+    module, copies = Probe(standstill), []
+    module.noise = StochasticDeltaRule()
+    fit(module, module.noise, on("on_train_epoch_end", lambda _, m: copies.append(pickle.dumps(m))))
+    assert_same(pickle.loads(copies[-1]).noise.sigma, module.noise.sigma)

@@ -209,6 +209,27 @@ def test_all_of_an_evaluation_runs_at_the_rounded_weights(call):
     assert_same(trainer.model.named_parameters(), bert().named_parameters())
 
 
+def test_an_average_that_is_swapped_in_is_rounded_and_can_be_swapped_back():
+    class SwapsBack(TrainerCallback):
+        def on_evaluate(self, *_, model, **__):
+            model.get_parameter(WEIGHT).data.copy_(own)
+
+    class Averaging(Watching):
+        def evaluate(self):
+            saved = (weight := self.model.get_parameter(WEIGHT)).detach().clone()
+            weight.data.copy_(average)
+            super().evaluate()
+            weight.data.copy_(saved)
+
+    own, average = bert().get_parameter(WEIGHT).detach(), torch.randn(16, 8)
+    by_events = make_trainer(WeightNoiseCallback(Rounding(2)), SwapsBack())
+    by_events.model.get_parameter(WEIGHT).data.copy_(average)
+    for trainer in (by_events, make_trainer(WeightNoiseCallback(Rounding(2)), kind=Averaging)):
+        trainer.evaluate()
+        assert torch.equal(trainer.evaluated[0][WEIGHT], by_torchao(average, 2))
+        assert torch.equal(trainer.model.get_parameter(WEIGHT), own)
+
+
 def test_a_callback_that_is_added_late_says_why_it_cannot_round_and_then_does():
     trainer = make_trainer()
     trainer.add_callback(WeightNoiseCallback(Rounding(2)))

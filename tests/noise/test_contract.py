@@ -170,3 +170,60 @@ def test_steps_of_the_noises_own_size_prove_no_copy(dtype, sigma):
     with noise.sampled():
         pass
     assert_same(model.named_parameters(), steps)
+
+
+@every_rule
+def test_what_is_loaded_inside_a_step_is_taken_for_the_mean(rule):
+    model, other = network(), snapshot(network().state_dict())
+    noise = WeightNoise(model, rule=rule, total_steps=9)
+    with noise.sampled():
+        model.load_state_dict(other)
+    assert_same(model.state_dict(), other)
+    with noise.sampled():  # But not the draw itself, as adversarial training may save it.
+        model.load_state_dict(snapshot(model.named_parameters()))
+    assert_same(model.state_dict(), other)
+    assert not model[0]._load_state_dict_post_hooks
+
+
+def test_a_graph_from_inside_exact_cannot_go_backward_through_the_draw():
+    model = network()
+    noise = WeightNoise(model, rule=RelativeNoise(0.3))
+    with noise.sampled():
+        with noise.exact():
+            loss = model(torch.ones(5)).sum()
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+
+
+class Walk(NoiseRule):
+    min_dims = 2
+
+    def initial_state(self, weight, context):
+        return {"at": torch.zeros_like(weight)}
+
+    def perturb(self, weight, context):
+        return weight + context.state["at"].add_(torch.randn_like(weight))
+
+
+@pytest.mark.parametrize("rule", [RelativeNoise(0.3), Rounding((3, 2)), Walk()])
+@pytest.mark.parametrize("inside", ["sampled", "deployed"])
+def test_the_same_draw_returns_whatever_was_held_inside_exact(rule, inside):
+    model = network()
+    noise = WeightNoise(model, rule=rule)
+    with noise.sampled():
+        drawn = snapshot(model.named_parameters())
+        with torch.autocast("cpu"), noise.exact(), getattr(noise, inside)():
+            pass
+        assert_same(model.named_parameters(), drawn)
+
+
+def test_steps_of_just_the_size_of_a_two_point_noise_prove_no_copy():
+    model = nn.Linear(32, 32, bias=False)
+    noise = WeightNoise(model, rule=AbsoluteNoise(1e-3, distribution="binomial"))
+    noise._step.engine.remembers = True
+    with noise.sampled():
+        pass
+    stepped = model.weight.data.add_(1e-3 * torch.randn(32, 32).sign()).clone()
+    with noise.sampled():
+        pass
+    assert torch.equal(model.weight, stepped)

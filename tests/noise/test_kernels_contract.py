@@ -316,3 +316,17 @@ def test_what_ships_is_the_torch_forms_work(device):
         assert_equal(model, twin)
     assert not names
     assert_equal(model, means)
+
+
+@on_kernel_devices
+def test_changed_and_loaded_tensors_are_known(device):
+    model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8)).to(device)
+    noise, loaded = WeightNoise(model), nn.Linear(8, 8).to(device).state_dict()
+    with noise.sampled():
+        model[1].weight.data[0] += 1
+    (bank,) = noise._step.engine.banks
+    assert [bank.slots[at].name for at in bank.take_absorbed()] == ["1.weight"]
+    assert not bank.take_absorbed()
+    with noise.sampled():
+        model[0].load_state_dict(loaded)
+    assert torch.equal(model[0].weight, loaded["weight"])

@@ -162,6 +162,18 @@ class FusedBank(Bank):
             super().absorb()
 
     @override
+    def take_absorbed(self) -> set[int]:
+        flags = self._launcher.absorbed.tolist() if self._has_drawn else []
+        if any(flags):
+            self._launcher.absorbed.zero_()
+        return super().take_absorbed() | {at for at, flag in enumerate(flags) if flag}
+
+    @override
+    def adopt(self, at: int) -> None:
+        self._leave_to_torch()
+        super().adopt(at)
+
+    @override
     def put_back(self) -> None:
         if (order := self._order) is None:
             super().put_back()

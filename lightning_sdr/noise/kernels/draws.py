@@ -176,6 +176,7 @@ def restore(
     ticket,
     strength,
     again,
+    absorbed,
     DRAW: tl.constexpr,
     KIND: tl.constexpr,
 ):
@@ -201,6 +202,7 @@ def restore(
             else:
                 mean = _merged(written, drawn, mean, KIND)
                 blocks.store(keep, first, left, mean, KIND)
+                tl.store(absorbed + tensor, 1)
         blocks.store(weight, first, left, mean, KIND)
 
 

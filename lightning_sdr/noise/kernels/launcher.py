@@ -68,6 +68,7 @@ class Launcher:
         self._seals = torch.zeros(len(tables.blocks), 2, dtype=torch.int64, device=device)
         self._parts = torch.empty(len(tables.parts), 2, dtype=torch.float32, device=device)
         self._copied = torch.zeros(len(contexts), dtype=torch.int32, device=device)
+        self.absorbed = torch.zeros_like(self._copied)
         self._one = torch.ones((), dtype=torch.float32, device=device)
         self._bell = _bell(device).numpy()
         self._heard = int(self._bell[0])
@@ -135,8 +136,8 @@ class Launcher:
         self._launch(draws.keep_and_draw, tables.blocks, *arguments, *report, recipe.draw)
 
     def restore(self, weights: Tensor, order: Order, *, again: bool = False) -> None:
-        arguments = self._draw_arguments(weights, order)
-        self._launch(draws.restore, self.tables.blocks, *arguments, int(again), self._recipe.draw)
+        arguments = *self._draw_arguments(weights, order), int(again), self.absorbed
+        self._launch(draws.restore, self.tables.blocks, *arguments, self._recipe.draw)
 
     def changed(self, weights: Tensor, order: Order) -> list[int]:
         """Return the positions of the tensors that do not hold that draw. This waits."""

@@ -26,6 +26,7 @@ _ANNEALINGS: dict[str, Callable[[float, float, int], float]] = {
     "constant": lambda zeta, rate, epoch: zeta,
 }
 _MAX_RATIO = 0.2
+_FULL_CEILING_EPOCHS, _MOST_HALVINGS = 3, 30
 
 
 @dataclass(eq=False, repr=False)
@@ -40,7 +41,7 @@ class PaperArguments:
         early_layer_factor: Multiplies ζ in the first half of the selected tensors.
         sigma_init: "reference", "half_xavier" or a constant.
         max_ratio: σ does not grow past this multiple of its tensor's rms, and the "reference"
-            start lies below it. None is the paper as printed.
+            start lies below it. It halves in each epoch after the third. None is the paper.
         distribution: The law of ε: "gaussian", "uniform", "gamma", "beta", "lognormal",
             "binomial" or a `Distribution`. It is standardised to mean 0 and variance 1.
     """
@@ -90,8 +91,12 @@ class DeltaRule(PaperArguments, AdditiveNoise):
         return self.early_layer_factor * zeta if early else zeta
 
     def ceiling_at(self, clock: Clock) -> float | None:
-        """A run that began without a ceiling goes on so, unless the user has chosen one."""
-        return None if clock.unbounded and self.max_ratio == _MAX_RATIO else self.max_ratio
+        # A run that began without a ceiling goes on so, unless the user has chosen one.
+        if self.max_ratio is None or (clock.unbounded and self.max_ratio == _MAX_RATIO):
+            return None
+        # The ceiling drains too, or large gradients would hold σ at it to the end.
+        halvings = min(max(0, int(clock.epochs) + 1 - _FULL_CEILING_EPOCHS), _MOST_HALVINGS)
+        return self.max_ratio * 0.5**halvings
 
     @override
     def initial_state(self, weight: Tensor, context: WeightContext) -> dict[str, Tensor]:
@@ -161,8 +166,8 @@ class DeltaRule(PaperArguments, AdditiveNoise):
     @override
     def drained_below(self, clock: Clock) -> float | None:
         # By the third epoch only large gradients keep σ near its ceiling.
-        ratio = self.ceiling_at(clock)
-        return ratio / 2 if ratio and self.drains and clock.epochs >= 2 else None
+        bounded = self.ceiling_at(clock) and self.drains and clock.epochs >= 2
+        return self.max_ratio / 2 if self.max_ratio and bounded else None
 
     @override
     def figures(self, clock: Clock) -> dict[str, float]:
