@@ -318,7 +318,6 @@ def test_what_ships_is_the_torch_forms_work(device):
     assert_equal(model, means)
 
 
-@on_kernel_devices
 def test_changed_and_loaded_tensors_are_known(device):
     model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8)).to(device)
     noise, loaded = WeightNoise(model), nn.Linear(8, 8).to(device).state_dict()
