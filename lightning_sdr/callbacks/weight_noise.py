@@ -11,10 +11,10 @@ from lightning_sdr._docs import inherit_arguments
 from lightning_sdr._names import is_a
 from lightning_sdr._seeding import run_seed
 from lightning_sdr.callbacks import checks, internals, logs
-from lightning_sdr.callbacks.access import NoiseCallback
 from lightning_sdr.callbacks.base import PortableCallback
 from lightning_sdr.callbacks.evaluation import DeployedEvaluation
 from lightning_sdr.callbacks.position import position_of
+from lightning_sdr.callbacks.shared import NoiseCallback
 from lightning_sdr.callbacks.step_guard import StepGuard
 
 

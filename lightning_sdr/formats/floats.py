@@ -2,7 +2,7 @@
 
 import glob
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -90,6 +90,6 @@ def round_as_trained(model: nn.Module, checkpoint: Mapping[str, Any]) -> list[st
     merges = any(saved["rule"].get("merge_lora") for saved in _rounding_states(checkpoint))
     with (
         _in_saved_dtypes(model, checkpoint.get("state_dict", {})),
-        merged(model, keep=True) if merges else nullcontext(),
+        merged(model, merges, keep=True),
     ):
         return [name for rule, globs in rules for name in round_weights(model, rule, include=globs)]

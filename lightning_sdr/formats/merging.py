@@ -12,13 +12,13 @@ from lightning_sdr.noise.lora import adapters, adding, delta
 
 
 @contextmanager
-def merged(model: nn.Module, *, keep: bool) -> Iterator[list[Any]]:
-    """Move each LoRA layer's ΔW into its base, and yield those layers.
+def merged(model: nn.Module, wanted: bool, *, keep: bool) -> Iterator[list[Any]]:
+    """If `wanted`, move each LoRA layer's ΔW into its base, and yield those layers.
 
     Their adapters then add exactly 0, so a later merge changes nothing. All is undone after an
     error, and also otherwise unless `keep`.
     """
-    layers: list[Any] = list(filter(adding, adapters(model)[0].values()))
+    layers: list[Any] = list(filter(adding, adapters(model)[0].values())) if wanted else []
     with ExitStack() as undo:
         with torch.no_grad():
             for layer in layers:

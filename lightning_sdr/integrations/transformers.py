@@ -13,7 +13,7 @@ from typing_extensions import override
 
 from lightning_sdr._docs import inherit_arguments
 from lightning_sdr._errors import RefusalError
-from lightning_sdr.callbacks.access import NoiseCallback
+from lightning_sdr.callbacks.shared import NoiseCallback
 from lightning_sdr.integrations import _transformers_run as run
 from lightning_sdr.noise.selection import unwrapped
 from lightning_sdr.noise.step import Step

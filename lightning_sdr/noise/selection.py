@@ -248,11 +248,7 @@ class Selection:
                 f"The weights of {some_names(derived)} are computed from other parameters, so "
                 "they will not lie on the grid; remove the parametrisation, or exclude them."
             )
-        if observed := [
-            name
-            for name, module in owners.items()
-            if any(map(_observes_weights, module.named_children()))
-        ]:
+        if observed := {repr(s.name.rpartition(".")[0]): None for s in wanted if s.observed}:
             yield (
                 f"The quantisation observers of {some_names(observed)} would record the draw, so "
                 "those layers get none; exclude them, or train for quantisation with Rounding."
