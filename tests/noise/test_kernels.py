@@ -118,6 +118,52 @@ def test_a_step_agrees_with_the_torch_form(name, dtype, device):
             assert_close(ours[stage], theirs[stage], 8 if stage == "gradients" else 2)
 
 
+class Experts(nn.Module):
+    def __init__(self, inputs, outputs, is_transposed):
+        super().__init__()
+        self.is_transposed, sizes = is_transposed, (inputs, outputs)
+        self.weight = nn.Parameter(torch.randn(2, *(sizes if is_transposed else sizes[::-1])))
+
+
+def shuffled(seed, device):
+    """Any layers, whose axes lie in memory in any order. The first is sure to be fused."""
+    chance = random.Random(seed)
+    torch.manual_seed(seed)
+    makers = [
+        nn.Linear,
+        Conv1D,
+        partial(nn.Conv3d, kernel_size=(2, 1, 3)),
+        partial(nn.ConvTranspose2d, kernel_size=chance.choice([1, 2])),
+        lambda inputs, outputs: nn.ConvTranspose1d(2 * inputs, 2 * outputs, 2, groups=2),
+        partial(Experts, is_transposed=chance.random() < 0.5),
+    ]
+    layers = [nn.Linear, *chance.sample(makers, 3)]
+    model = nn.Sequential(*(m(chance.choice([8, 24, 40]), chance.randint(1, 12)) for m in layers))
+    for weight in model.to(device, chance.choice(DTYPES)).parameters():
+        order = chance.sample(range(weight.dim()), weight.dim())
+        back = [order.index(axis) for axis in range(weight.dim())]
+        weight.data = weight.data.permute(order).contiguous().permute(back)
+    return model
+
+
+@pytest.mark.parametrize("seed", range(len(RULES)))
+def test_any_layers_in_any_order_take_any_writes(seed, device):
+    found = []
+    for model, noise in twins(
+        partial(shuffled, seed), [*RULES.values()][seed % len(RULES)], device
+    ):
+        chance, means = torch.Generator().manual_seed(seed), on_cpu(model.parameters())
+        written = [torch.rand(mean.shape, generator=chance) < 0.02 for mean in means]
+        with torch_form() if found else ExitStack(), noise.sampled():
+            drawn = on_cpu(model.parameters())
+            for weight, where in zip(model.parameters(), written, strict=True):
+                weight.data += where.to(weight)
+        for weight, mean, where in zip(on_cpu(model.parameters()), means, written, strict=True):
+            assert_equal([weight[~where]], [mean[~where]])
+        found.append(drawn + on_cpu(model.parameters()))
+    assert_close(*found)
+
+
 def bits(tensor):
     return tensor.view(torch.int32 if tensor.itemsize == 4 else torch.int16).tolist()
 

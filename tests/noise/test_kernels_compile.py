@@ -14,6 +14,9 @@ from lightning_sdr.noise.layout import Layout, layout_of
 from tests.kernels import compiled_for, for_gpus
 from tests.noise.kernel_support import DTYPES, RULES, Conv1D, small
 
+# Adding 1.5 × 2²³ rounds to a whole number, and adding 0 turns −0 into 0.
+KEPT_SUMS = {"torchao": "0f4B400000", "signed": "0f00000000"}
+
 
 def compiled_step(rule, dtype, capability):
     from lightning_sdr.noise.kernels.launcher import Launcher
@@ -50,6 +53,8 @@ def test_a_step_compiles_to_vector_accesses_and_plain_arithmetic(name, capabilit
             assert "st.global.v4.b32" in ptx, kernel.name
         assert not re.search(r"\b(atom|red)\.", ptx), "the order of atomics changes"
         assert not re.search(r"\bfma\.\w+\.f32|\b(div|mul|add)\.\S*ftz", ptx), "torch's last bit"
+        if kernel.name in ("keep_and_draw", "restore") and name in KEPT_SUMS:
+            assert re.search(rf"add\.rn\.f32.*{KEPT_SUMS[name]}", ptx), "optimised away"
 
 
 @pytest.mark.compiled_for_gpus
