@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ from lightning_sdr.dropout.surgery import Injection, Surgery
 STATE_VERSION = 2
 
 
+@dataclass(eq=False, repr=False)
 class EvolutionalDropoutCallback(PortableCallback):
     """Replace a model's dropout with evolutional dropout while it is fitted.
 
@@ -41,23 +43,23 @@ class EvolutionalDropoutCallback(PortableCallback):
             evolutional_dropout/NAME.
     """
 
-    def __init__(
-        self,
-        p: float | None = None,
-        *,
-        after: str | Sequence[str] | None = None,
-        include: str | Sequence[str] | None = None,
-        exclude: str | Sequence[str] | None = None,
-        units: str | None = None,
-        sampler: str | None = None,
-        log_histograms: bool = False,
-    ) -> None:
-        self._surgery = Surgery(p, after, include, exclude, units, sampler)
-        self._log_histograms = log_histograms
+    p: float | None = None
+    _: KW_ONLY
+    after: str | Sequence[str] | None = None
+    include: str | Sequence[str] | None = None
+    exclude: str | Sequence[str] | None = None
+    units: str | None = None
+    sampler: str | None = None
+    log_histograms: bool = False
+
+    def __post_init__(self) -> None:
+        self._surgery = Surgery(
+            self.p, self.after, self.include, self.exclude, self.units, self.sampler
+        )
         self._injection: Injection | None = None
         self._layers: dict[str, EvolutionalDropout] = {}
         self._seed: int | None = None
-        self._sampler = sampler
+        self._sampler = self.sampler
         self._seeded_batch = ExitStack()
         self._checked_first_batch = False
 
@@ -99,7 +101,7 @@ class EvolutionalDropoutCallback(PortableCallback):
             layer._record_when_compiled, layer._borrowed = True, False
         self._checked_first_batch = False
         rank_zero_info(str(self._injection))
-        if self._log_histograms and trainer.is_global_zero and not _histogram_writers(trainer):
+        if self.log_histograms and trainer.is_global_zero and not _histogram_writers(trainer):
             rank_zero_warn("log_histograms=True will do nothing without a TensorBoardLogger.")
 
     @override
@@ -143,7 +145,7 @@ class EvolutionalDropoutCallback(PortableCallback):
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # A module that returns -1 from `on_train_batch_start` comes here with no batch end.
         self._seeded_batch.close()
-        if self._log_histograms and trainer.is_global_zero:
+        if self.log_histograms and trainer.is_global_zero:
             for writer in _histogram_writers(trainer):
                 for name, probabilities in self.probabilities.items():
                     tag = f"evolutional_dropout/{name}"

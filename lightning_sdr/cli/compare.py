@@ -9,7 +9,7 @@ from typing import Any
 
 from lightning_sdr import experiments
 from lightning_sdr._errors import RefusalError
-from lightning_sdr.experiments.plan.options import FILE_KEYS, FLAGS, SWITCHES, Options
+from lightning_sdr.experiments.options import FILE_KEYS, FLAGS, SWITCHES, Options
 
 # How argparse reads the options that are neither one word of text nor a switch.
 _READING: dict[str, dict[str, Any]] = {

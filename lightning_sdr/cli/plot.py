@@ -20,8 +20,7 @@ def _is_our_page(path: Path) -> bool:
 
 def _page(source: Path) -> str:
     # Imported here, so that --help need not wait for matplotlib.
-    from lightning_sdr.experiments.history import HISTORY
-    from lightning_sdr.experiments.records import RESULTS
+    from lightning_sdr.experiments.records import HISTORY, RESULTS
     from lightning_sdr.experiments.report.page import comparison_page, fit_page
 
     if source.name != "history.json":

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ParamSpec
 
@@ -10,14 +10,14 @@ from filelock import FileLock
 from rich.console import Console
 
 from lightning_sdr._output import write_text
-from lightning_sdr.experiments.judge.results import judge_outcomes
-from lightning_sdr.experiments.plan.identity import remember_logs
-from lightning_sdr.experiments.plan.options import Options
+from lightning_sdr.experiments.judge.results import judge_study
+from lightning_sdr.experiments.options import FILE_KEYS, Options
+from lightning_sdr.experiments.plan.identity import noting_logs
 from lightning_sdr.experiments.plan.planning import make_plan
-from lightning_sdr.experiments.records import RESULTS, Outcome, Plan
+from lightning_sdr.experiments.records import RESULTS
 from lightning_sdr.experiments.report import page
 from lightning_sdr.experiments.report.text import advice_text, print_results, results_csv
-from lightning_sdr.experiments.run.study import carry_out
+from lightning_sdr.experiments.run.study import Study
 from lightning_sdr.experiments.run.tasks import plain_lightning
 from lightning_sdr.experiments.run_spec import digest
 
@@ -45,29 +45,28 @@ class Comparison:
         }
 
 
-def _directory(plan: Plan, outcomes: list[Outcome]) -> Path:
+def _directory(study: Study) -> Path:
     # Whatever changes the results changes their folder, so none are ever overwritten.
-    arms = [[name, *(arm.run.key for arm in tried)] for name, tried in plan.arms.items()]
-    asked = [plan.baseline, plan.seeds, plan.tuning_seeds, plan.titrate, astuple(plan.question)]
-    inputs = [run.inputs for outcome in outcomes for run in outcome.runs]
-    return plan.placement.output / f"{plan.name}-{digest([arms, asked, inputs])[:8]}"
+    settings = study.plan.settings
+    arms = [[name, *(arm.run.key for arm in tried)] for name, tried in study.plan.arms.items()]
+    asked = [getattr(settings, key) for key in FILE_KEYS]
+    inputs = [run.inputs for arm in study.chosen.values() for run in study.runs(arm.run)]
+    return settings.output / f"{settings.name}-{digest([arms, asked, inputs])[:8]}"
 
 
 def _compare(given: dict[str, Any]) -> Comparison:
-    quiet = bool(given.get("quiet"))
-    with plain_lightning():
-        plan = make_plan(given)
-    try:
-        outcomes = carry_out(plan, Console(stderr=True, quiet=quiet))
-    finally:
-        remember_logs(plan.empty_lists)
-    results, directory = judge_outcomes(plan, outcomes), _directory(plan, outcomes)
+    with noting_logs():
+        with plain_lightning():
+            plan = make_plan(given)
+        study = Study(plan)
+        study.carry_out()
+    results, directory = judge_study(study), _directory(study)
     # The three files then come from one comparison, though two may end at once.
-    with FileLock(plan.placement.output / "runs" / "lock"):
+    with FileLock(plan.settings.output / "runs" / "lock"):
         RESULTS.write(directory / "results.json", results)
         write_text(directory / "results.csv", results_csv(results), replace=True)
         write_text(directory / "report.html", page.comparison_page(results), replace=True)
-    print_results(results, directory / "report.html", Console(quiet=quiet))
+    print_results(results, directory / "report.html", Console(quiet=plan.settings.quiet))
     return Comparison(directory, RESULTS.contents(results), advice_text(results))
 
 

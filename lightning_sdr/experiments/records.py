@@ -1,97 +1,44 @@
-"""What each stage hands to the next: a `Plan`, each arm's `Outcome`, and `Results`."""
+"""What is stored: a fit's history.json, a run's run.json and a comparison's results.json."""
 
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from msgspec import Meta, Struct, structs
 
 from lightning_sdr._errors import RefusalError
-from lightning_sdr.experiments.history import Band, Count, Histogram, History, Number, Spread
 from lightning_sdr.experiments.metrics import Mode
-from lightning_sdr.experiments.run_spec import RunSpec, Unit
+from lightning_sdr.experiments.options import RoundingGrid
 from lightning_sdr.experiments.stored import Format, Json
 
+HISTORY_FILE = "history.json"
+# Histograms of log10 σ share these bins. The first also takes everything smaller, zero included.
+LOG_SIGMA_LOW, LOG_SIGMA_HIGH, SIGMA_BINS = -12, 1, 65
+
+# Bounded, so that a NaN or an infinity typed into a file is refused with its field's name.
+Number = Annotated[float, Meta(ge=-1e308, le=1e308)]
+Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+Share = Annotated[float, Meta(ge=0, le=1)]
+# Each starts with the training batches and the epochs done. None stands for "not finite".
+Point = tuple[Count, Number, Number | None]
+Quantiles = tuple[Count, Number, Number | None, Number | None, Number | None]
+# When, then the 5%, 50% and 95% quantiles of a layer's dropout probabilities.
+Spread = tuple[Number, Number | None, Number | None, Number | None]
 Split = Literal["test", "validation"]
-RoundingGrid = Literal["signed", "torchao"]
-StateDict = dict[str, Any]
+Unit = Literal["epochs", "steps"]
 Condition = Literal["final", "early_stopping", "refreshed", "bits", "weight_noise"]
 
 
-@dataclass(frozen=True)
-class Arm:
-    """One way to train, at one point of the arm's grid.
+class History(Struct):
+    steps: Count
+    epochs: Number
+    seconds: Number
+    curves: dict[str, Annotated[list[Point], Meta(min_length=1)]]
+    sigma: dict[str, Annotated[list[Share], Meta(min_length=SIGMA_BINS, max_length=SIGMA_BINS)]]
+    probabilities: dict[str, Annotated[list[Quantiles], Meta(min_length=1)]]
+    test: dict[str, Number | None]
 
-    Attributes:
-        flags: The arguments with which `fit` gets the run's config.
-        changes: The values that differ from the shared config's, by dotted key.
-        callbacks: Those that the arm adds to the Trainer's, as objects or a config's entries.
-        rounding_grids: What its `Rounding` rules round to.
-    """
-
-    name: str
-    point: Json
-    run: RunSpec
-    flags: list[str]
-    changes: Json
-    callbacks: list[Any]
-    rounding_grids: set[RoundingGrid]
-
-
-@dataclass(frozen=True)
-class Question:
-    """What is measured on each finished run."""
-
-    metric: str
-    mode: Mode
-    bits: list[int]
-    group_size: int | None
-    weight_noise: list[float]
-    noise_draws: int
-    early_stopping: bool
-    validation_only: bool
-    negligible: float | None
-    needs_validation: bool
-    rounding_grid: RoundingGrid = "signed"
-
-
-@dataclass(frozen=True)
-class Placement:
-    """Where runs go. `slurm` holds submitit's parameters; `jobs` of 0 leaves it to Slurm."""
-
-    jobs: int
-    gpus: list[int]
-    threads: int
-    slurm: Json | None
-    output: Path
-    keep_weights: bool
-
-
-@dataclass(frozen=True)
-class Plan:
-    """`arms` has each arm at every point of its grid. A twin equals another arm, and is not run."""
-
-    name: str
-    config: Json
-    arms: dict[str, list[Arm]]
-    twins: dict[str, str]
-    baseline: str
-    seeds: list[int]
-    tuning_seeds: int
-    titrate: list[int]
-    question: Question
-    placement: Placement
-    notes: list[str]
-    # Those in the user's code, which runs may use as logs.
-    empty_lists: list[list[Any]]
-
-    @property
-    def distinct_arms(self) -> dict[str, list[Arm]]:
-        return {name: tried for name, tried in self.arms.items() if name not in self.twins}
-
-    @property
-    def tuned(self) -> bool:
-        return len(self.arms[self.baseline]) > 1
+    def validation_curve(self, metric: str) -> list[Point]:
+        # A validation_step that is also the test_step logs under the test's name.
+        return self.curves.get(f"val/{metric}") or self.curves.get(f"test/{metric}") or []
 
 
 class _Stored(Struct, frozen=True, omit_defaults=True):
@@ -129,24 +76,22 @@ class FinishedRun(_Stored, frozen=True):
     has_validation: bool = True
     has_batch_norm: bool = True
     seconds: Number = 0.0
-    # By the weights' name. None where the run diverged before it had them.
-    checksums: dict[str, int | None] = {}
     scores: list[Score] = []
     # The stamp of each file and folder that it read, by path.
     inputs: dict[str, str] = {}
 
+    def applicable(self, probe: Probe) -> Probe:
+        """Without BatchNorm there is nothing to refresh, and the plain pass serves."""
+        return structs.replace(probe, refreshed=probe.refreshed and self.has_batch_norm)
+
     def metrics(self, probe: Probe) -> dict[str, float | None] | None:
-        return next(score.metrics for score in self.scores if score.probe == probe)
+        return next(one.metrics for one in self.scores if one.probe == self.applicable(probe))
 
-
-@dataclass(frozen=True)
-class Outcome:
-    """What one arm came to. Each list of runs has one for each seed."""
-
-    arm: Arm
-    runs: list[FinishedRun]
-    tuning: list[tuple[Json, float | None]]
-    titration: dict[int, list[FinishedRun]]
+    def score(self, probe: Probe, metric: str) -> float | None:
+        """Return None if the run diverged."""
+        metrics = self.metrics(probe)
+        # An accuracy computed from outputs that overflowed is no score.
+        return None if metrics is None or metrics.get("loss", 0) is None else metrics.get(metric)
 
 
 class Scores(_Stored, frozen=True):
@@ -196,6 +141,26 @@ class Titration(_Stored, frozen=True):
     unit: Unit
     fewest: Count | None
     lengths: Annotated[list[ShorterRuns], Meta(min_length=1)]
+
+
+class Band(_Stored, frozen=True):
+    """A curve's mean over the seeds and, if there are several, their range."""
+
+    x: list[Number]
+    mean: list[Number]
+    low: list[Number] | None = None
+    high: list[Number] | None = None
+
+    def __post_init__(self) -> None:
+        parts = [self.x, self.mean, *([self.low, self.high] if self.low or self.high else [])]
+        if len({len(part or []) for part in parts}) > 1:
+            raise RefusalError("`x`, `mean`, `low` and `high` must be equally long")
+
+
+class Histogram(_Stored, frozen=True):
+    start: Number
+    width: Share
+    shares: list[Share]
 
 
 class ArmResult(Struct, frozen=True):
@@ -291,6 +256,7 @@ def _reword_training_loss(results: Results) -> Results:
     return structs.replace(results, measures=list(map(without_praise, results.measures)))
 
 
+HISTORY = Format("lightning-sdr history", 1, History, "restore it, or fit again")
 RUN = Format("lightning-sdr run", 3, FinishedRun, "delete its folder, and that run trains again")
 RESULTS = Format(
     "lightning-sdr results",

@@ -9,12 +9,11 @@ import torch
 
 from lightning_sdr import Rounding, WeightNoiseCallback
 from lightning_sdr.data import DigitsDataModule
-from lightning_sdr.experiments.building import build_run
+from lightning_sdr.experiments.judge.usage import usage
 from lightning_sdr.experiments.metrics import bare_name, known_mode
-from lightning_sdr.experiments.plan.options import Options
+from lightning_sdr.experiments.options import Settings
 from lightning_sdr.experiments.plan.placement import place
 from lightning_sdr.experiments.plan.planning import make_plan
-from lightning_sdr.experiments.plan.usage import usage
 from lightning_sdr.models import LitMLP
 from lightning_sdr.recipes import resolve
 from tests.experiments import own_code
@@ -43,7 +42,7 @@ def test_a_recipe_brings_its_papers_arms():
     arms = plan("bn-comparison-cifar10")
     options = [(model(run)["batch_norm"], model(run)["dropout"]) for (run,) in arms.values()]
     assert options == [(False, 0), (True, 0), (True, 0.5), (False, 0.5)]
-    factors = [build_run(run).model.classifier_decay_factor for (run,) in arms.values()]
+    factors = [run.build().model.classifier_decay_factor for (run,) in arms.values()]
     assert factors == [250, 1, 1, 250]  # At 250, the BatchNorm arms underfit.
 
 
@@ -52,8 +51,12 @@ def test_the_documented_file_states_a_whole_comparison_even_as_windows_saves_it(
     text = re.search(r"```yaml\n(.*?)```", page, re.DOTALL)[1].replace("0.003", "3e-3")
     Path("study.yaml").write_text(text, encoding="utf-8-sig", newline="\r\n")
     made = make_plan({"config": ["study.yaml", {"trainer.max_epochs": 7}], "seeds": 3})
-    assert (made.name, made.seeds, made.question.bits) == ("study", [0, 1, 2], [4, 3])
-    assert (made.config["trainer"]["max_epochs"], made.baseline) == (7, "none")
+    assert (made.settings.name, made.settings.seeds, made.settings.bits) == (
+        "study",
+        [0, 1, 2],
+        [3, 4],
+    )
+    assert (made.config["trainer"]["max_epochs"], made.settings.baseline) == (7, "none")
     assert made.config["data"]["init_args"]["label_noise"] == 0.3
     none, _, sustained, adam = ([one.run for one in tried] for tried in made.arms.values())
     assert [model(run)["weight_decay"] for run in none] == [0.0001, 0.003]
@@ -115,7 +118,7 @@ def test_bits_are_scored_on_the_grid_that_the_users_own_rounding_trains_for():
     task = {"model": own_code.Regressor, "metric": "mse", "bits": [2]}
     old, new = (WeightNoiseCallback(Rounding(2, grid=grid)) for grid in ("torchao", "signed"))
     made = make_plan(task | {"trainer": {"callbacks": old}})
-    assert (made.question.rounding_grid, made.arms["rounding"][0].rounding_grids) == (
+    assert (made.settings.rounding_grid, made.arms["rounding"][0].rounding_grids) == (
         "torchao",
         {"torchao"},
     )
@@ -144,7 +147,7 @@ def test_names_stay_as_they_are_spelled(in_a_file):
     text = f"{{compare: {{name: 1e3, baseline: 0.10, arms: {{{arms}}}}}}}"
     Path("study.yaml").write_text(text)
     made = make_plan({"config": ["quickstart", "study.yaml" if in_a_file else text]})
-    assert (made.name, made.baseline, list(made.arms)) == ("1e3", "0.10", names)
+    assert (made.settings.name, made.settings.baseline, list(made.arms)) == ("1e3", "0.10", names)
 
 
 @pytest.mark.parametrize(
@@ -155,11 +158,11 @@ def test_each_of_the_users_gpus_gets_a_process_and_the_batch_size_is_mentioned(
 ):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
     notes = []
-    placement = place(Options(), {"accelerator": "auto", "devices": devices}, notes)
+    placement = place(Settings(), {"accelerator": "auto", "devices": devices}, notes)
     assert (placement.gpus, placement.jobs) == (gpus, len(gpus))
     assert any("accumulate_grad_batches" in note for note in notes) == (len(gpus) > 1)
-    with pytest.raises(ValueError, match=r"GPUs here are \[0, 1, 2, 3\]"):
-        place(Options(), {"accelerator": "gpu", "devices": [4]}, notes)
+    with pytest.raises(ValueError, match=r"trainer.devices: .*\[0, 1, 2, 3\]"):
+        place(Settings(), {"accelerator": "gpu", "devices": [4]}, notes)
 
 
 def test_an_arms_grid_multiplies_the_shared_one():

@@ -12,11 +12,11 @@ from types import ModuleType
 import pytest
 import torch
 
-from lightning_sdr.experiments.plan.identity import identify, remember_logs
+from lightning_sdr.experiments.plan.identity import Identifier, noting_logs
 
 
 def fingerprint(value):
-    return identify(value).digest
+    return Identifier().identify(value)[0]
 
 
 NET = """
@@ -108,24 +108,36 @@ def test_a_list_is_a_setting_unless_the_runs_filled_it():
         return lambda: values
 
     log, sizes = holding([]), holding([8])
-    before = [identify(log), identify(sizes)]
-    log().append("trained")
-    sizes().append(16)
-    for identity in before:
-        remember_logs(identity.empty_lists)
-    assert (fingerprint(log) == before[0].digest, fingerprint(sizes) == before[1].digest) == (1, 0)
+    with noting_logs():
+        before = [fingerprint(log), fingerprint(sizes)]
+        log().append("trained")
+        sizes().append(16)
+    assert (fingerprint(log) == before[0], fingerprint(sizes) == before[1]) == (1, 0)
+
+
+@pytest.mark.parametrize(("variable", "count"), [("WIDTH", 2), ("SLURM_JOB_ID", 1), ("OTHER", 1)])
+def test_a_variable_that_the_code_names_counts_unless_it_is_the_jobs(monkeypatch, variable, count):
+    def width():
+        return os.environ.get("WIDTH"), os.environ.get("SLURM_JOB_ID")
+
+    found = set()
+    for value in "112":
+        monkeypatch.setenv(variable, value)
+        found.add(fingerprint(width))
+    assert len(found) == count
 
 
 def test_what_cannot_be_pickled_equals_nothing():
     stream = (n for n in range(3))
-    assert "generator" in identify(stream).problem
+    (identifier := Identifier()).identify(stream)
+    assert "generator" in identifier.problems[0]
     assert fingerprint(stream) != fingerprint(stream)
     assert fingerprint(threading.Lock()) == fingerprint(threading.Lock())
 
 
 SCRIPT = """
 import dataclasses, enum, functools, torch
-from lightning_sdr.experiments.plan.identity import identify
+from lightning_sdr.experiments.plan.identity import Identifier
 
 class Kind(enum.Enum):
     WIDE = 1
@@ -146,8 +158,9 @@ class Net(torch.nn.Linear):
     def check(self, name):
         return name in {"a", "b", "c", "d"} and points()
 
-identity = identify(lambda layer=torch.nn.ReLU(), bias=torch.ones(2): Net())
-print(identity.digest, identity.problem)
+identifier = Identifier()
+code, _ = identifier.identify(lambda layer=torch.nn.ReLU(), bias=torch.ones(2): Net())
+print(code, identifier.problems)
 """
 
 
@@ -159,7 +172,7 @@ def test_a_scripts_code_is_known_again_in_another_process_whatever_else_the_scri
         return subprocess.check_output([sys.executable, "script.py"], env=environment).split()[:2]
 
     first = printed()
-    assert first[1] == b"None"
+    assert first[1] == b"[]"
     assert first == printed("class Kind", "SEEDS = 9\nclass Kind") != printed("11", "12")
 
 

@@ -1,5 +1,6 @@
 """A stored score is reported only while the files behind it are unchanged."""
 
+import functools
 import os
 import shutil
 import sqlite3
@@ -48,7 +49,7 @@ class ReadByWorkers(Dataset):
         return 4
 
     def __getitem__(self, index):
-        return torch.ones(4), torch.tensor(float(Path("shards", str(0), str(1)).read_text()))
+        return torch.ones(4), torch.tensor(float(Path(f"shard-{0}", str(1)).read_text()))
 
 
 def held(name):
@@ -60,7 +61,7 @@ WAYS_TO_READ = {
     "listed": ("a-1/x.db", lambda: loaders(read_natively(next(Path(f"a-{1}").iterdir())))),
     "spelled": ("factor.db", lambda: loaders(read_natively("factor.db"))),
     "held": ("deep/factor.db", held(Path("deep/factor.db"))),
-    "workers": ("shards/0/1", lambda: [DataLoader(ReadByWorkers(), 4, num_workers=1)] * 2),
+    "workers": ("shard-0/1", lambda: [DataLoader(ReadByWorkers(), 4, num_workers=1)] * 2),
 }
 
 
@@ -78,6 +79,17 @@ def test_a_replaced_file_trains_again_and_an_unchanged_one_does_not(with_objects
     second = with_objects(data=data)
     assert learned(first) != learned(second) == learned(with_objects(data=data, output="fresh"))
     assert second.directory != first.directory
+
+
+def test_a_file_that_is_read_once_and_kept_counts_for_the_later_runs_too(with_objects):
+    read = functools.cache(lambda: np.loadtxt(f"part-{1}.txt"))
+    options = {"data": lambda: loaders(read()), "seeds": 2}
+    write("part-1.txt", 1)
+    first = with_objects(**options)
+    write("part-1.txt", 3)
+    read.cache_clear()
+    second = with_objects(**options)
+    assert learned(first) != learned(second) == learned(with_objects(**options, output="fresh"))
 
 
 def test_data_counts_inside_the_output_folder_too(with_objects, events):

@@ -14,9 +14,9 @@ from torch.utils.data import DataLoader
 import lightning_sdr
 from lightning_sdr import RelativeNoise, Rounding, StochasticDeltaRule, WeightNoiseCallback
 from lightning_sdr.experiments import compare
-from lightning_sdr.experiments.plan.options import FLAGS, NAMES
+from lightning_sdr.experiments.judge.usage import usage
+from lightning_sdr.experiments.options import FLAGS, NAMES
 from lightning_sdr.experiments.plan.planning import make_plan
-from lightning_sdr.experiments.plan.usage import usage
 from tests.experiments.own_code import Points, Regressor, Sums, Walker
 
 
@@ -77,6 +77,8 @@ def test_the_advised_lines_have_no_argument_that_the_user_does_not_need(with_obj
         "StochasticDeltaRule()",
         "StochasticDeltaRule(noise_ratio=0.3)",
         "StochasticDeltaRule(max_ratio=None)",
+        "EvolutionalDropoutCallback()",
+        "EvolutionalDropoutCallback(p=0.2, after='network.1', sampler='bernoulli')",
         "WeightNoiseCallback(rule=DeltaRule(beta=0.2))",
         "WeightNoiseCallback(rule=AnalogNoise(ratio=0.05))",
         "WeightNoiseCallback(rule=AbsoluteNoise(sigma=0.1, distribution='uniform'))",

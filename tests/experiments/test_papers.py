@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 from lightning_sdr.experiments import compare
+from lightning_sdr.experiments.judge.usage import usage
 from lightning_sdr.experiments.plan.planning import make_plan
 from lightning_sdr.experiments.plan.settings import paper_comparisons
-from lightning_sdr.experiments.plan.usage import usage
 from tests.data.stand_ins import work_offline, write_torchvision_sets
 from tests.experiments.conftest import learned
 from tests.experiments.own_code import Slices
@@ -22,7 +22,7 @@ def test_each_has_its_papers_arms_beside_a_control(name):
     plan = make_plan({"config": name})
     method, settings = ("sdr", 1) if name.startswith("sdr") else ("evolutional-dropout", 4)
     assert list(plan.distinct_arms) == ["none", "dropout", method]
-    assert (plan.name, len(plan.arms["none"])) == (name, settings)
+    assert (plan.settings.name, len(plan.arms["none"])) == (name, settings)
     assert "papers" not in usage(plan.arms[method][0])
 
 

@@ -6,9 +6,8 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.utils.data import DataLoader
 
 from lightning_sdr import EvolutionalDropoutCallback, StochasticDeltaRule
-from lightning_sdr.experiments.history import HISTORY, History
 from lightning_sdr.experiments.judge.curves import with_histories
-from lightning_sdr.experiments.records import ArmResult
+from lightning_sdr.experiments.records import HISTORY, ArmResult, History
 from lightning_sdr.experiments.run.recording import Recorder, sigma_histogram
 from tests.experiments.own_code import Points, Regressor, Sums
 from tests.helpers import WEIGHTS_ONLY, quiet_trainer

@@ -80,8 +80,10 @@ def test_a_damaged_checkpoint_is_named_and_its_run_starts_again(regress, events)
 def test_weights_with_one_changed_bit_are_trained_again(regress, events):
     weights = run_folder(regress()) / "weights.pt"
     whole = weights.read_bytes()
-    weights.write_bytes(whole[:900] + bytes([whole[900] ^ 1]) + whole[901:])
-    regress(weight_noise=[0.1])
+    place = whole.index(torch.load(weights)["last"]["network.0.weight"].numpy().tobytes())
+    weights.write_bytes(whole[:place] + bytes([whole[place] ^ 1]) + whole[place + 1 :])
+    with pytest.warns(UserWarning, match="weights.pt is damaged"):
+        regress(weight_noise=[0.1])
     assert (len(events("fit")), weights.read_bytes()) == (2, whole)
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from lightning_sdr.experiments.plan.options import Options
+from lightning_sdr.experiments.options import Settings
 from lightning_sdr.experiments.plan.placement import place
 from lightning_sdr.experiments.run import slurm
 
@@ -46,7 +46,7 @@ def start(tmp_path, monkeypatch):
 
 
 def asked(**parameters):
-    return place(Options(slurm=parameters), {"accelerator": "gpu"}, []).slurm
+    return place(Settings(slurm=parameters), {"accelerator": "gpu"}, []).slurm
 
 
 @pytest.mark.parametrize(

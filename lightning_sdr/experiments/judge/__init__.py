@@ -1,1 +1,1 @@
-"""From the arms' outcomes to `Results`: scores, intervals, verdicts and advice."""
+"""From a `Study` to `Results`: scores, intervals, verdicts and advice."""

@@ -8,18 +8,19 @@ from typing import TypeVar
 import numpy as np
 from msgspec import structs
 
-from lightning_sdr.experiments.history import (
+from lightning_sdr.experiments.judge.verdicts import reaches
+from lightning_sdr.experiments.metrics import Mode
+from lightning_sdr.experiments.records import (
     LOG_SIGMA_HIGH,
     LOG_SIGMA_LOW,
     SIGMA_BINS,
+    ArmResult,
     Band,
     Histogram,
     History,
     Point,
+    StepsToTarget,
 )
-from lightning_sdr.experiments.judge.verdicts import reaches
-from lightning_sdr.experiments.metrics import Mode
-from lightning_sdr.experiments.records import ArmResult, StepsToTarget
 from lightning_sdr.experiments.stored import rounded
 
 _PROBABILITY_POINTS = 8

@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import partial
 from importlib.metadata import version
-from typing import Any
 
 import msgspec
 from msgspec import structs
@@ -14,32 +13,23 @@ from msgspec import structs
 from lightning_sdr._errors import RefusalError
 from lightning_sdr.experiments.judge.advice import advise
 from lightning_sdr.experiments.judge.curves import steps_to_reach, with_histories
-from lightning_sdr.experiments.judge.verdicts import (
-    CONFIDENCE,
-    judge,
-    reaches,
-    summarize,
-    usual_negligible,
-)
-from lightning_sdr.experiments.metrics import Mode
-from lightning_sdr.experiments.plan.usage import shown, shown_changes, usage
+from lightning_sdr.experiments.judge.usage import shown, shown_changes, usage
+from lightning_sdr.experiments.judge.verdicts import CONFIDENCE, judge_arms, reaches, summarize
 from lightning_sdr.experiments.records import (
     ArmResult,
     FinishedRun,
     Measure,
-    Outcome,
-    Plan,
     Probe,
-    Question,
     Results,
     Scores,
     ShorterRuns,
-    Split,
     Titration,
     Trial,
     without_praise,
 )
-from lightning_sdr.experiments.run.probes import VALIDATION, conditions, score_of, splits
+from lightning_sdr.experiments.run.scoring import VALIDATION, conditions, splits
+from lightning_sdr.experiments.run.study import Study
+from lightning_sdr.experiments.run_spec import Arm, RunSpec
 from lightning_sdr.experiments.stored import rounded
 
 _DIGITS = 5
@@ -47,146 +37,126 @@ _CURVE_POINTS = 25
 _LIBRARIES = ("lightning-sdr", "torch", "lightning", "torchmetrics", "scipy")
 
 
-def shared_splits(question: Question, runs: list[FinishedRun]) -> list[Split]:
-    """Return the splits that every run was scored on, with the one that decides first."""
-    each = [splits(question, run) for run in runs]
-    return [split for split in each[0] if all(split in scored for scored in each)]
-
-
-def _judged(
-    runs: dict[str, list[FinishedRun]],
-    baseline: str,
-    value: Callable[[FinishedRun], float | None],
-    mode: Mode = "min",
-    negligible: float | None = None,
-) -> dict[str, Scores]:
-    values = {name: list(map(value, seeds)) for name, seeds in runs.items()}
-    base = summarize(values[baseline])
-    if negligible is None:
-        negligible = usual_negligible(base.mean, mode)
-    arms = {
-        name: base if name == baseline else judge(own, base.values, mode, len(runs) - 1, negligible)
-        for name, own in values.items()
-    }
-    return msgspec.convert(rounded(msgspec.to_builtins(arms), _DIGITS), dict[str, Scores])
-
-
-def _mean_score(probes: dict[bool, list[Probe]], metric: str, run: FinishedRun) -> float | None:
-    return summarize([score_of(run, probe, metric) for probe in probes[run.has_batch_norm]]).mean
+def _mean_score(probes: list[Probe], metric: str, run: FinishedRun) -> float | None:
+    return summarize([run.score(probe, metric) for probe in probes]).mean
 
 
 def _training_loss(run: FinishedRun) -> float | None:
     return None if run.diverged else run.history.curves["train/loss"][-1][2]
 
 
-def _on_split(
-    question: Question, runs: list[FinishedRun], split: Split, judged: Callable[..., Any]
-) -> Iterator[Measure]:
-    metric, mode = question.metric, question.mode
-    logged = [run.metrics(Probe(split)) for run in runs]
-    has_loss = any(logged) and all(metrics is None or "loss" in metrics for metrics in logged)
-    both = zip(conditions(question, split, False), conditions(question, split, True), strict=True)
-    for (condition, level, plain), (_, _, refreshed) in both:
-        if condition == "refreshed" and not any(run.has_batch_norm for run in runs):
-            continue
-        value = partial(_mean_score, {False: plain, True: refreshed})
-        arms = judged(partial(value, metric), mode, question.negligible)
-        grid = question.rounding_grid if condition == "bits" else None
-        yield Measure(split, metric, mode, condition, level, arms, grid, plain[0].group_size)
-        if has_loss and level is None and metric != "loss":
-            yield Measure(split, "loss", "min", condition, None, judged(partial(value, "loss")))
+def _measures(study: Study, runs: list[FinishedRun]) -> Iterator[Measure]:
+    """Yield every measure that all the `runs` have, the main one first."""
+    settings = study.plan.settings
+    metric, mode = settings.metric, settings.mode
 
+    def judged(
+        value: Callable[[FinishedRun], float | None], main: bool = False
+    ) -> dict[str, Scores]:
+        values = {name: list(map(value, study.runs(arm.run))) for name, arm in study.chosen.items()}
+        asked = (mode, settings.negligible) if main else ("min", None)
+        arms = msgspec.to_builtins(judge_arms(values, settings.baseline, *asked))
+        return msgspec.convert(rounded(arms, _DIGITS), dict[str, Scores])
 
-def judge_measures(plan: Plan, outcomes: list[Outcome]) -> list[Measure]:
-    """Return every measure that all the runs have; the first is the main one."""
-    runs = [run for outcome in outcomes for run in outcome.runs]
-    judged = partial(_judged, {one.arm.name: one.runs for one in outcomes}, plan.baseline)
-    if not (scored := shared_splits(plan.question, runs)):
+    each = [splits(settings, run) for run in runs]
+    if not (shared := [split for split in each[0] if all(split in scored for scored in each)]):
         raise RefusalError("Some arms have only test data and some only validation data.")
-    measures = [one for split in scored for one in _on_split(plan.question, runs, split, judged)]
-    if all(run.diverged or "train/loss" in run.history.curves for run in runs):
-        training = Measure("training", "loss", "min", "final", None, judged(_training_loss))
-        place = sum((m.split, m.condition) == (scored[0], "final") for m in measures)
-        measures.insert(place, without_praise(training))
-    return measures
+    has_training_loss = all(run.diverged or "train/loss" in run.history.curves for run in runs)
+    for split in shared:
+        logged = [run.metrics(Probe(split)) for run in runs]
+        has_loss = any(logged) and all(metrics is None or "loss" in metrics for metrics in logged)
+        for condition, level, probes in conditions(settings, split):
+            if condition == "refreshed" and not any(run.has_batch_norm for run in runs):
+                continue
+            arms = judged(partial(_mean_score, probes, metric), main=True)
+            grid = settings.rounding_grid if condition == "bits" else None
+            yield Measure(split, metric, mode, condition, level, arms, grid, probes[0].group_size)
+            if has_loss and level is None and metric != "loss":
+                arms = judged(partial(_mean_score, probes, "loss"))
+                yield Measure(split, "loss", "min", condition, None, arms)
+            if has_training_loss and (split, condition) == (shared[0], "final"):
+                arms = judged(_training_loss)
+                yield without_praise(Measure("training", "loss", "min", "final", None, arms))
 
 
-def _validated(runs: list[FinishedRun], plan: Plan) -> Scores:
-    return summarize([score_of(run, VALIDATION, plan.question.metric) for run in runs])
+def _validated(study: Study, run: RunSpec) -> Scores:
+    return summarize([one.score(VALIDATION, study.plan.settings.metric) for one in study.runs(run)])
 
 
-def _titration(outcome: Outcome, plan: Plan, target: float | None) -> Titration:
-    full = outcome.arm.run
-    lengths = outcome.titration | {full.length: outcome.runs}
-    scores = {length: _validated(runs, plan) for length, runs in lengths.items()}
+def _titration(study: Study, full: RunSpec, target: float | None) -> Titration:
+    settings = study.plan.settings
+    runs = [*map(full.shortened, settings.titrate), full]
+    scores = {run.length: _validated(study, run) for run in runs}
     enough = [
         length
         for length, reached in scores.items()
-        if target is not None and reaches(reached.mean, target, plan.question.mode)
+        if target is not None and reaches(reached.mean, target, settings.mode)
     ]
-    rows = [ShorterRuns(n, *rounded([s.values, s.mean, s.sd], 5)) for n, s in scores.items()]
+    rows = [ShorterRuns(n, *rounded([s.values, s.mean, s.sd], _DIGITS)) for n, s in scores.items()]
     return Titration(full.unit, min(enough, default=None), rows)
 
 
-def _arm(outcome: Outcome, plan: Plan, target: float | None) -> ArmResult:
-    chosen, question = outcome.arm, plan.question
-    histories = [run.history for run in outcome.runs]
+def _arm(study: Study, chosen: Arm, target: float | None) -> ArmResult:
+    settings, runs = study.plan.settings, study.runs(chosen.run)
+    histories = [run.history for run in runs]
     paces = [history.seconds / history.epochs for history in histories if history.epochs]
+    tried = study.plan.arms[chosen.name] if settings.tuned else []
     arm = ArmResult(
         name=chosen.name,
         changes=shown_changes(chosen),
         dropout_off=chosen.run.dropout_off,
         usage=usage(chosen),
-        runs=[chosen.run.seeded(seed).key for seed in plan.seeds],
-        device=outcome.runs[0].device,
+        runs=[chosen.run.seeded(seed).key for seed in settings.seeds],
+        device=runs[0].device,
         steps=max(history.steps for history in histories),
         seconds_per_epoch=rounded(statistics.median(paces), 3) if paces else None,
-        chosen=shown(chosen.point) if outcome.tuning else None,
-        tuning=[Trial(shown(point), rounded(score, 5)) for point, score in outcome.tuning],
+        chosen=shown(chosen.point) if tried else None,
+        tuning=[Trial(shown(one.point), rounded(study.trial_score(one), _DIGITS)) for one in tried],
         steps_to_target=None
         if target is None
-        else steps_to_reach(histories, question.metric, target, question.mode),
-        titration=_titration(outcome, plan, target) if outcome.titration else None,
+        else steps_to_reach(histories, settings.metric, target, settings.mode),
+        titration=_titration(study, chosen.run, target) if settings.titrate else None,
     )
     return with_histories(arm, histories, _CURVE_POINTS)
 
 
-def _notes(plan: Plan, outcomes: list[Outcome], split: str) -> list[str]:
-    notes = list(plan.notes)
+def _notes(study: Study, runs: list[FinishedRun], split: str) -> list[str]:
+    notes, settings = list(study.plan.notes), study.plan.settings
     if split == "validation":
-        if not plan.question.validation_only:
+        if not settings.validation_only:
             notes.append("There is no test_step or no test data, so scores are on validation data.")
-        if plan.tuned or plan.question.early_stopping:
+        if settings.tuned or settings.early_stopping:
             notes.append("The same data chose the settings, so the scores are a little optimistic.")
-    stamps = {pair for outcome in outcomes for run in outcome.runs for pair in run.inputs.items()}
+    stamps = {pair for run in runs for pair in run.inputs.items()}
     if changed := sorted(path for path, n in Counter(path for path, _ in stamps).items() if n > 1):
         notes.append(f"{changed[0]} changed between the runs; if they read it, compare again.")
     return notes
 
 
-def judge_outcomes(plan: Plan, outcomes: list[Outcome]) -> Results:
-    question, measures = plan.question, judge_measures(plan, outcomes)
-    by_name = {outcome.arm.name: outcome for outcome in outcomes}
+def judge_study(study: Study) -> Results:
+    plan, settings, chosen = study.plan, study.plan.settings, study.chosen
+    runs = [run for arm in chosen.values() for run in study.runs(arm.run)]
+    measures = list(_measures(study, runs))
     validated = any(measure.split == "validation" for measure in measures)
-    target = _validated(by_name[plan.baseline].runs, plan).mean if validated else None
+    target = _validated(study, chosen[settings.baseline].run).mean if validated else None
     results = Results(
-        name=plan.name,
-        notes=_notes(plan, outcomes, measures[0].split),
-        baseline=plan.baseline,
-        metric=question.metric,
-        mode=question.mode,
-        seeds=plan.seeds,
-        tuning_seeds=plan.tuning_seeds,
-        noise_draws=question.noise_draws,
+        name=settings.name,
+        notes=_notes(study, runs, measures[0].split),
+        baseline=settings.baseline,
+        metric=settings.metric,
+        mode=settings.mode,
+        seeds=list(settings.seeds),
+        tuning_seeds=settings.tuning_seeds,
+        noise_draws=settings.noise_draws,
         confidence=CONFIDENCE,
-        negligible=question.negligible,
-        target=rounded(target, 5),
+        negligible=settings.negligible,
+        target=rounded(target, _DIGITS),
         versions={"python": platform.python_version()} | {n: version(n) for n in _LIBRARIES},
         config=plan.config,
         measures=measures,
         arms=[
-            _arm(by_name[name], plan, target)
-            if name in by_name
+            _arm(study, chosen[name], target)
+            if name in chosen
             else ArmResult(name, plan.twins[name])
             for name in plan.arms
         ],

@@ -1,7 +1,7 @@
 """Paired differences between two arms, and what they allow one to say."""
 
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from msgspec import structs
@@ -71,6 +71,18 @@ def judge(
     else:
         verdict = "better" if merit(mean, mode) > 0 else "worse"
     return structs.replace(scores, interval=(mean - margin, mean + margin), verdict=verdict)
+
+
+def judge_arms(
+    values: Mapping[str, Values], baseline: str, mode: Mode, negligible: float | None
+) -> dict[str, Scores]:
+    base, others = summarize(values[baseline]), len(values) - 1
+    if negligible is None:
+        negligible = usual_negligible(base.mean, mode)
+    return {
+        name: base if name == baseline else judge(own, base.values, mode, others, negligible)
+        for name, own in values.items()
+    }
 
 
 def seeds_to_detect(gain: float, spread: float, comparisons: int, most: int) -> int | None:

@@ -4,9 +4,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from lightning_sdr._errors import RefusalError
+from lightning_sdr.experiments.options import Settings
 from lightning_sdr.experiments.plan.changes import Change, parse_changes
 from lightning_sdr.experiments.plan.resolver import NO_DROPOUT, Resolver
-from lightning_sdr.experiments.plan.settings import Settings, as_name
+from lightning_sdr.experiments.plan.settings import as_name
 from lightning_sdr.formats.floats import exactly
 from lightning_sdr.recipes.parser import METHODS
 
@@ -27,8 +28,8 @@ def noisy_control(method: str) -> RefusalError:
     )
 
 
-def _usual_names(settings: Settings, resolver: Resolver) -> list[str]:
-    usable = [*settings.overlays, *(["dropout"] if resolver.model_as_written else [])]
+def _usual_names(resolver: Resolver) -> list[str]:
+    usable = [*resolver.overlays, *(["dropout"] if resolver.model_as_written else [])]
     names = [name for name in _USUAL_OVERLAYS if name in usable]
     if not resolver.has_factories:
         return names
@@ -44,7 +45,7 @@ def _unless_flagged(values: Mapping[str, object], resolver: Resolver) -> dict[st
 
 def rounding(settings: Settings, resolver: Resolver, grid: str = "signed") -> list[Any]:
     """Return the arm, as a user would write it, that trains for the weights that are scored."""
-    bits, group_size = settings.question.bits[::-1], settings.question.group_size
+    bits, group_size = settings.bits, settings.group_size
     rule = {"class_path": "lightning_sdr.Rounding", "init_args": {"bits": bits[0]}}
     values = {
         "rule.bits": bits if len(bits) > 1 else bits[0],
@@ -54,17 +55,17 @@ def rounding(settings: Settings, resolver: Resolver, grid: str = "signed") -> li
         "frozen": resolver.is_own_model and resolver.inspect().has_frozen,
     }
     flags = {f"weight_noise.{key}": value for key, value in values.items() if value}
-    start = ROUNDING if ROUNDING in settings.overlays else {"weight_noise": {"rule": rule}}
+    start = ROUNDING if ROUNDING in resolver.overlays else {"weight_noise": {"rule": rule}}
     return [start, _unless_flagged(flags, resolver)]
 
 
 def _named_arms(
-    names: list[str], settings: Settings, resolver: Resolver, notes: list[str]
+    names: list[str], stated: object, settings: Settings, resolver: Resolver, notes: list[str]
 ) -> dict[str, Any]:
     for method in METHODS:  # A recipe may give its control any name.
         if resolver.config.get(method) is not None:
             raise noisy_control(method)
-    known = settings.recipe_arms if isinstance(settings.recipe_arms, Mapping) else {}
+    known = stated if isinstance(stated, Mapping) else {}
     control = next(iter(known), AS_IS if resolver.has_factories else CONTROL)
     arms: dict[str, Any] = {control: known.get(control)}
     for name in names:
@@ -73,9 +74,9 @@ def _named_arms(
             continue
         arms[name] = []
         for part in name.split("+"):
-            rounds = part == ROUNDING and settings.question.bits
+            rounds = part == ROUNDING and settings.bits
             arms[name] += rounding(settings, resolver) if rounds else [part]
-            if part in _FOR_TRAINED_WEIGHTS and resolver.starts_trained():
+            if part in _FOR_TRAINED_WEIGHTS and resolver.starts_trained(settings.pretrained):
                 arms[name].append(_unless_flagged(_FOR_TRAINED_WEIGHTS[part], resolver))
                 notes.append(
                     f"The model starts from trained weights, so {name} got gentler noise than a "
@@ -85,14 +86,14 @@ def _named_arms(
 
 
 def choose_arms(
-    settings: Settings, resolver: Resolver, notes: list[str]
+    stated: object, settings: Settings, resolver: Resolver, notes: list[str]
 ) -> dict[str, list[Change]]:
-    """Return each arm's changes, and add to `notes` what the user did not ask for."""
-    written: Any = settings.options.arms or _usual_names(settings, resolver)
+    """Return each arm's changes. A name may be that of an arm which the configs have `stated`."""
+    written: Any = settings.arms or _usual_names(resolver)
     if isinstance(written, str | list | tuple):
         names = [written] if isinstance(written, str) else written
         if all(isinstance(name, str) for name in names):
-            written = _named_arms(list(names), settings, resolver, notes)
+            written = _named_arms(list(names), stated, settings, resolver, notes)
     if not isinstance(written, Mapping):
         raise RefusalError(f"arms must be a list of names or a mapping, got {written!r}.")
     if len(written) > MOST_ARMS:

@@ -11,8 +11,8 @@ from torch.utils.data import DataLoader
 
 from lightning_sdr._errors import RefusalError
 from lightning_sdr._names import is_a
+from lightning_sdr.experiments.options import Options
 from lightning_sdr.experiments.plan.changes import CALLBACK, Change
-from lightning_sdr.experiments.plan.options import Options
 from lightning_sdr.experiments.run_spec import TRAINER_OPTIONS, Objects
 from lightning_sdr.recipes.errors import suggestion
 
@@ -42,8 +42,7 @@ def _callbacks(given: Any) -> tuple[Any, ...]:
     for callback in callbacks:
         if not is_a(callback, "Callback"):
             raise RefusalError(f"trainer's callbacks must be Callback objects, got {callback!r}.")
-    # Lightning refuses these once they are switched off.
-    return tuple(c for c in callbacks if not (is_a(c, "ProgressBar") or is_a(c, "ModelSummary")))
+    return callbacks
 
 
 def read_factories(options: Options) -> tuple[list[Change], Objects]:
@@ -94,7 +93,7 @@ def _check_arguments(name: str, factory: Any, arguments: dict[str, Any]) -> None
 
 def take_objects(changes: list[Change], shared: Objects) -> tuple[list[Change], Objects]:
     """Move an arm's callbacks, and its changes to the factories, out of its `changes`."""
-    callbacks = _callbacks([value for key, value in changes if key == CALLBACK])
+    callbacks = tuple(value for key, value in changes if key == CALLBACK)
     objects = replace(shared, callbacks=shared.callbacks + callbacks)
     changes = [change for change in changes if change[0] != CALLBACK]
     if shared.model is None:

@@ -1,26 +1,36 @@
 """How a run knows the user's code and objects: by their pickles, and by their files' text.
 
-The pickle holds what is loaded, as another process would be sent it. The text covers what is not
-loaded yet. Installed libraries count by their names and versions.
+The pickle holds what is loaded, as another process would be sent it. Text alone would miss a file
+that was edited after its import, a value set from outside, and a notebook's cells. The text covers
+what is not loaded yet. Installed libraries count by their names and versions.
 """
+
+# Unlike pathlib, os.path takes any text without raising.
+# ruff: noqa: PTH111, PTH112, PTH202
 
 import hashlib
 import inspect
+import os
 import re
 import secrets
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from functools import reduce
 from importlib.util import find_spec
+from os.path import exists, expanduser, getsize, isdir, normpath
 from pathlib import Path, PurePath
+from pkgutil import resolve_name
 from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 import cloudpickle
 import torch
 
-from lightning_sdr.experiments.run_spec import digest
+from lightning_sdr.experiments.run_spec import Objects, RunSpec, digest
+from lightning_sdr.experiments.stored import Json
+from lightning_sdr.recipes.stacking import is_ours
 
 # Never the user's own, even where they were built from source.
 _LIBRARIES = {"lightning_sdr", "torch", "lightning", "pytorch_lightning", *sys.stdlib_module_names}
@@ -28,20 +38,17 @@ _IMPORTED = re.compile(r"^\s*(?:from\s+(\w+)\S*\s+import|import\s+(.+))", re.MUL
 _QUOTED = re.compile(r"""(?=["']([^"'{\n]+)["'{])""")
 # Lists that were empty until runs filled them, by id. They are logs, and no settings.
 _logs: dict[int, list[Any]] = {}
+_empty_lists: list[list[Any]] = []
 
 
-@dataclass(frozen=True)
-class Identity:
-    """`words` are the strings in the objects and their code, of which some may be paths."""
-
-    digest: str
-    words: set[str]
-    empty_lists: list[list[Any]]
-    problem: str | None = None
-
-
-def remember_logs(once_empty: list[list[Any]]) -> None:
-    _logs.update({id(log): log for log in once_empty if log})
+@contextmanager
+def noting_logs() -> Iterator[None]:
+    """Take a list for a log if it is identified while empty, and is filled within the block."""
+    _empty_lists.clear()
+    try:
+        yield
+    finally:
+        _logs.update({id(log): log for log in _empty_lists if log})
 
 
 def _own_places(package: str) -> list[Path] | None:
@@ -66,8 +73,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self) -> None:
         self.hash = hashlib.sha256()
         super().__init__(SimpleNamespace(write=self.hash.update))
-        self.words: set[str] = set()
-        self.empty_lists: list[list[Any]] = []
+        self.words: set[str] = set()  # Some may be paths, or environment variables.
         self._places: dict[str, list[Path] | None] = {}
         self._texts: dict[str, list[str]] = {}
         self._numbers: dict[int, int] = {}
@@ -79,7 +85,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             self.words.add(str(value))
             return repr(value).encode()
         if type(value) is list and (not value or id(value) in _logs):
-            self.empty_lists.append(value)
+            _empty_lists.append(value)
             return b"[]"
         if type(value) in (set, frozenset) and all(type(item) is str for item in value):
             return repr(sorted(value)).encode()
@@ -158,7 +164,12 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 self.dump((getattr(definition, "__bases__", ()), *_members(definition)))
         for package in [name for name, places in self._places.items() if places]:
             self._add_files(package)
-        return digest([self.hash.hexdigest(), sorted(filter(None, self._texts.values()))])
+        # Slurm's own differ for each job, and one job must be able to continue another's run.
+        variables = {name for name in self.words & set(os.environ) if not name.startswith("SLURM_")}
+        texts = sorted(filter(None, self._texts.values()))
+        return digest(
+            [self.hash.hexdigest(), texts, {name: os.environ[name] for name in variables}]
+        )
 
 
 def _members(owner: type | ModuleType) -> Iterator[tuple[bytes, Any]]:
@@ -167,18 +178,67 @@ def _members(owner: type | ModuleType) -> Iterator[tuple[bytes, Any]]:
             yield name.encode(), member
 
 
-def identify(value: object) -> Identity:
-    """What cannot be pickled gets an identity that nothing else has, and so trains again."""
-    pickler = _Pickler()
-    try:
-        return Identity(pickler.add(value), pickler.words, pickler.empty_lists)
-    except Exception as error:  # An object's own `__reduce__` can raise anything.
-        return Identity(secrets.token_hex(8), set(), [], str(error))
-
-
-def strings(config: Any) -> Iterator[str]:
+def _strings(config: Any) -> Iterator[str]:
     if isinstance(config, str):
         yield config
     elif isinstance(config, Mapping | list):
         for item in config.values() if isinstance(config, Mapping) else config:
-            yield from strings(item)
+            yield from _strings(item)
+
+
+def _named_code(config: Json) -> dict[str, Any]:
+    """Return the classes and functions that a resolved config names, which loaded them."""
+    found = {}
+    for path in _strings(config):
+        parts = path.split(".")
+        for cut in range(1, len(parts)):  # The rest may be a class inside a class.
+            with suppress(KeyError, AttributeError):
+                found[path] = reduce(getattr, parts[cut:], sys.modules[".".join(parts[:cut])])
+    return {path: code for path, code in found.items() if isinstance(code, type | FunctionType)}
+
+
+def _named_paths(config: Json, words: set[str]) -> list[str]:
+    for section in filter(None, (config["model"], config["data"])):
+        # Ours list the folders that they read, and their `root` may hold other data sets.
+        ours = is_ours(section["class_path"])
+        words = words | {
+            word for word in _strings(section) if not (ours and isdir(expanduser(word)))
+        }
+    found = set(filter(exists, (normpath(expanduser(word)) for word in words)))
+    paths = [path for path in found if isdir(path) or getsize(path)]  # An empty file is a signal.
+    # Whatever holds the working directory holds logs and scripts too.
+    return sorted(path for path in paths if not Path.cwd().is_relative_to(Path(path).resolve()))
+
+
+class Identifier:
+    """Identifies each object once: it may hold a whole data set, and calling it may change it."""
+
+    def __init__(self) -> None:
+        self.problems: list[str] = []
+        self._known: dict[int, tuple[str, set[str], object]] = {}
+
+    def identify(self, value: object) -> tuple[str, set[str]]:
+        """Return a digest, and the strings within. What cannot be pickled equals nothing."""
+        if id(value) not in self._known:
+            pickler = _Pickler()
+            try:
+                code = pickler.add(value)
+            except Exception as error:  # An object's own `__reduce__` can raise anything.
+                code = secrets.token_hex(8)
+                self.problems.append(str(error))
+            self._known[id(value)] = code, pickler.words, value
+        return self._known[id(value)][:2]
+
+    def run(self, config: Json, objects: Objects) -> RunSpec:
+        named = _named_code(config)
+        in_main = [path.split(".")[1] for path in named if path.startswith("__main__.")]
+        objects = replace(objects, definitions={n: resolve_name(f"__main__.{n}") for n in in_main})
+        parts = [
+            objects.model,
+            objects.data,
+            *objects.callbacks,
+            objects.trainer,
+            objects.arguments,
+        ]
+        codes, words = zip(*map(self.identify, [*named.values(), *parts]), strict=True)
+        return RunSpec(config, objects, digest(codes), _named_paths(config, set().union(*words)))

@@ -7,6 +7,7 @@ from typing import Any
 from lightning_sdr._checks import check_choice
 from lightning_sdr._errors import RefusalError
 from lightning_sdr._names import some_names
+from lightning_sdr.experiments.options import Options, RoundingGrid, Settings
 from lightning_sdr.experiments.plan.arms import (
     CONTROL,
     ROUNDING,
@@ -20,13 +21,16 @@ from lightning_sdr.experiments.plan.changes import (
     grid_points,
     parse_changes,
 )
+from lightning_sdr.experiments.plan.factories import read_factories
 from lightning_sdr.experiments.plan.placement import place
 from lightning_sdr.experiments.plan.resolver import Resolver
-from lightning_sdr.experiments.plan.settings import Settings, as_name, gather
-from lightning_sdr.experiments.records import Arm, Plan, RoundingGrid
+from lightning_sdr.experiments.plan.settings import checked, read_configs
+from lightning_sdr.experiments.run_spec import Arm, Plan
 from lightning_sdr.experiments.stored import Json
 
 MOST_RUNS = 20_000
+# Every job is sent the settings, and needs only its own run of all this.
+_HELD_BY_ARMS: Json = dict.fromkeys(("config", "model", "data", "trainer", "arms", "grid"))
 Arms = dict[str, list[Arm]]
 
 
@@ -44,7 +48,7 @@ def _check_sizes(sizes: dict[str, int], settings: Settings) -> None:
         listed = ", ".join(f"{name} {size}" for name, size in sizes.items())
         raise RefusalError(f"Every arm must be tuned over equally many settings, got {listed}.")
     final = len(settings.seeds) * (1 + len(settings.titrate))
-    runs = sum(final + (size - 1) * settings.options.tuning_seeds for size in sizes.values())
+    runs = sum(final + (size - 1) * settings.tuning_seeds for size in sizes.values())
     if runs > MOST_RUNS:
         raise RefusalError(
             f"The arms, seeds, grid and titrate come to {runs:,} runs, and at most {MOST_RUNS:,} "
@@ -63,8 +67,10 @@ def _rounding_grid(arms: Arms) -> RoundingGrid:
     return next(iter(trainers), "signed")
 
 
-def _arms(settings: Settings, resolver: Resolver, notes: list[str]) -> Arms:
-    grid = settings.options.grid
+def _arms(
+    written: dict[str, list[Change]], adds_rounding: bool, settings: Settings, resolver: Resolver
+) -> Arms:
+    grid = settings.grid
     shared_points = grid_points("grid", grid)
     for key in {key for point in shared_points for key in point}:
         if resolver.would_add_noise(key):
@@ -72,10 +78,9 @@ def _arms(settings: Settings, resolver: Resolver, notes: list[str]) -> Arms:
                 f"A grid over {key} would add noise to the control too; give it as the grid of "
                 "the arms that use it, in a config's compare: section."
             )
-    written = choose_arms(settings, resolver, notes)
     points = {name: _points(name, grid, dict(arm).get("grid")) for name, arm in written.items()}
     first = next(iter(written))
-    if settings.question.bits and not settings.arms_are_given:
+    if adds_rounding:
         points.setdefault(ROUNDING, points[first])
     _check_sizes({name: len(tried) for name, tried in points.items()}, settings)
 
@@ -116,41 +121,39 @@ def _cautions(arms: Arms, settings: Settings, resolver: Resolver) -> list[str]:
     notes = [
         f"{name} trains for rounded weights, but without bits none are scored."
         for name, (arm, *_) in arms.items()
-        if arm.rounding_grids and not settings.question.bits
+        if arm.rounding_grids and not settings.bits
     ]
-    if settings.question.group_size and (uneven := resolver.inspect().uneven):
+    if settings.group_size and (uneven := resolver.inspect().uneven):
         notes.append(f"group_size does not fit {some_names(uneven)}, so those are not rounded.")
-    if problems := [one.problem for one in resolver.identities if one.problem]:
+    if problems := resolver.identifier.problems:
         notes.append(f"Your code holds what cannot be stored ({problems[0]}), so no run is reused.")
     return notes
 
 
 def make_plan(given: Mapping[str, Any]) -> Plan:
     """`given` holds the fields of `Options` that the user set."""
-    settings = gather(given)
-    options, question, resolver = settings.options, settings.question, Resolver(settings)
+    given = {key: value for key, value in given.items() if value is not None}
+    changes, objects = read_factories(Options(**given))
+    base, stated = read_configs(given.get("config"), changes)
+    if "metric" in given and given["metric"] != stated.get("metric"):
+        stated = {key: value for key, value in stated.items() if key not in ("mode", "negligible")}
+    settings = checked(Options(**stated | given))
+    resolver = Resolver(base, objects, settings.group_size)
     notes: list[str] = []
-    placement = place(options, resolver.config["trainer"], notes)
-    arms = _arms(settings, resolver, notes)
-    baseline = next(iter(arms)) if options.baseline is None else options.baseline
-    check_choice("baseline", baseline := as_name("baseline", baseline), arms)
-    tuned = len(arms[baseline]) > 1
-    factories = [key for key in ("model", "data") if getattr(resolver.objects, key)]
-    return Plan(
-        name=settings.name,
-        config=resolver.config | dict.fromkeys(factories, "your factory"),
-        arms=arms,
-        twins=_twins(arms, baseline),
+    settings = place(settings, resolver.config["trainer"], notes)
+    # `bits` adds an arm to the default ones, and to a recipe's, but not to those named beside it.
+    named = "arms" in given or ("arms" in stated and "bits" not in given)
+    written = choose_arms(stated.get("arms"), settings, resolver, notes)
+    arms = _arms(written, bool(settings.bits) and not named, settings, resolver)
+    baseline = settings.baseline or next(iter(arms))
+    check_choice("baseline", baseline, arms)
+    settings = replace(
+        settings,
         baseline=baseline,
-        seeds=settings.seeds,
-        tuning_seeds=options.tuning_seeds,
-        titrate=settings.titrate,
-        question=replace(
-            question,
-            rounding_grid=_rounding_grid(arms if question.bits else {}),
-            needs_validation=question.needs_validation or tuned,
-        ),
-        placement=placement,
-        notes=notes + _cautions(arms, settings, resolver),
-        empty_lists=[one for identity in resolver.identities for one in identity.empty_lists],
+        rounding_grid=_rounding_grid(arms if settings.bits else {}),
+        tuned=len(arms[baseline]) > 1,
+        **_HELD_BY_ARMS,
     )
+    factories = {key: "your factory" for key in ("model", "data") if key in given}
+    notes += _cautions(arms, settings, resolver)
+    return Plan(settings, resolver.config | factories, arms, _twins(arms, baseline), notes)

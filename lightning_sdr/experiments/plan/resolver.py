@@ -1,34 +1,21 @@
 """From an arm's changes to the `Arm`, with no noise leaking into the others."""
 
-# Unlike pathlib, os.path takes any text without raising.
-# ruff: noqa: PTH111, PTH112, PTH202
-
-import sys
-from contextlib import suppress
 from dataclasses import replace
-from functools import reduce
-from os.path import exists, expanduser, getsize, isdir, normpath
-from pathlib import Path
 from pkgutil import resolve_name
-from types import FunctionType
 from typing import Any
-
-from lightning.pytorch.callbacks import ModelSummary, ProgressBar
 
 from lightning_sdr import Rounding, WeightNoiseCallback
 from lightning_sdr._errors import RefusalError
-from lightning_sdr.experiments.building import NOISE_CALLBACKS, build_run
+from lightning_sdr.experiments.options import RoundingGrid
 from lightning_sdr.experiments.plan.changes import CALLBACK, Change, as_arguments, flatten
 from lightning_sdr.experiments.plan.factories import take_objects
-from lightning_sdr.experiments.plan.identity import Identity, identify, strings
+from lightning_sdr.experiments.plan.identity import Identifier
 from lightning_sdr.experiments.plan.inspection import Inspection, inspect_model, is_pretrained
-from lightning_sdr.experiments.plan.settings import Settings
-from lightning_sdr.experiments.records import Arm, RoundingGrid
-from lightning_sdr.experiments.run_spec import Objects, RunSpec, digest
+from lightning_sdr.experiments.run_spec import NOISE_CALLBACKS, Arm, Objects, RunSpec, digest
 from lightning_sdr.experiments.stored import Json
 from lightning_sdr.recipes import resolve
 from lightning_sdr.recipes.parser import METHODS
-from lightning_sdr.recipes.stacking import is_ours
+from lightning_sdr.recipes.stacking import Stack, is_ours
 
 NO_DROPOUT = "no-dropout"
 _RATE_KEYS = ("model.dropout", "model.init_args.dropout")
@@ -55,40 +42,13 @@ def _configured_callbacks(config: Json) -> list[Json]:
 
 
 def _resolve(changes: list[Change]) -> Json:
-    """Leave out progress bars and summaries, which Lightning refuses when they are switched off."""
     config = resolve(as_arguments(changes))
     if config.get("ckpt_path"):
         raise RefusalError(
             "compare takes no ckpt_path: it resumes by itself, and a model that starts from "
             "trained weights loads them in its constructor."
         )
-    callbacks = _configured_callbacks(config)
-    kept = [spec for spec in callbacks if not _is_a(spec, (ProgressBar, ModelSummary))]
-    return config | {"trainer": config["trainer"] | {"callbacks": kept or None}}
-
-
-def _named_code(config: Json) -> dict[str, Any]:
-    """Return the classes and functions that a resolved config names, which loaded them."""
-    found = {}
-    for path in strings(config):
-        parts = path.split(".")
-        for cut in range(1, len(parts)):  # The rest may be a class inside a class.
-            with suppress(KeyError, AttributeError):
-                found[path] = reduce(getattr, parts[cut:], sys.modules[".".join(parts[:cut])])
-    return {path: code for path, code in found.items() if isinstance(code, type | FunctionType)}
-
-
-def _named_paths(config: Json, words: set[str]) -> list[str]:
-    for section in filter(None, (config["model"], config["data"])):
-        # Ours list the folders that they read, and their `root` may hold other data sets.
-        ours = is_ours(section["class_path"])
-        words = words | {
-            word for word in strings(section) if not (ours and isdir(expanduser(word)))
-        }
-    found = set(filter(exists, (normpath(expanduser(word)) for word in words)))
-    paths = [path for path in found if isdir(path) or getsize(path)]  # An empty file is a signal.
-    # Whatever holds the working directory holds logs and scripts too.
-    return sorted(path for path in paths if not Path.cwd().is_relative_to(Path(path).resolve()))
+    return config
 
 
 def _grid(rule: Any) -> Any:
@@ -110,21 +70,24 @@ def _grids(config: Json, callbacks: list[Any]) -> set[RoundingGrid]:
 class Resolver:
     """`config` and `objects` are what all the arms share."""
 
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
-        if "seed_everything" in dict(settings.base):
+    def __init__(self, base: list[Change], objects: Objects, group_size: int | None) -> None:
+        if "seed_everything" in dict(base):
             raise RefusalError("compare seeds each run itself; give seeds, not seed_everything.")
-        self.has_factories = settings.objects.model is not None
-        self.model_as_written = "dropout" not in settings.overlays
+        stack = Stack(as_arguments(base))
+        self.overlays = stack.suited_overlays()
+        self._defines_sdr = bool(stack.extras["overlays"].get("sdr"))
+        self._group_size = group_size
+        self.has_factories = objects.model is not None
+        self.model_as_written = "dropout" not in self.overlays
         # `--sdr.beta` would switch SDR on in the control too: it is for the arms that have SDR.
-        self.flags = [change for change in settings.base if self._is_method_key(change[0])]
+        self.flags = [change for change in base if self._is_method_key(change[0])]
         self.unused_flags = {key for key, _ in self.flags}
-        self._base = [change for change in settings.base if not self._is_method_key(change[0])]
-        self.config, self.objects = _resolve(self._base), settings.objects
+        self._base = [change for change in base if not self._is_method_key(change[0])]
+        self.config, self.objects = _resolve(self._base), objects
         self.is_own_model = not is_ours(self.config["model"]["class_path"])
         self.own_noise = self._set_own_noise_aside()
         self._inspections: dict[str, Inspection] = {}
-        self._identities: dict[int, tuple[object, Identity]] = {}
+        self.identifier = Identifier()
 
     def _set_own_noise_aside(self) -> list[Change]:
         """Take noise out of the Trainer's callbacks, and return the changes that put it back."""
@@ -152,9 +115,9 @@ class Resolver:
         keys = [*METHODS, *([_RATE_KEYS[0]] if known_rate and not run.dropout_off else [])]
         return next((key for key in keys if _uses(run.config, key)), None)
 
-    def starts_trained(self) -> bool:
-        if self._settings.options.pretrained is not None:
-            return self._settings.options.pretrained
+    def starts_trained(self, told: bool | None) -> bool:
+        if told is not None:
+            return told
         return self.is_own_model and is_pretrained(self.inspect(), self.inspect(seed=1))
 
     def arm(self, name: str, written: list[Change], point: Json, shared: Json) -> Arm:
@@ -176,14 +139,14 @@ class Resolver:
         added = [spec for spec in _configured_callbacks(config) if spec not in common]
         if added := added + list(objects.callbacks[len(self.objects.callbacks) :]):
             changed.pop("trainer.callbacks", None)
-        run = self._run(config, objects, dropout_off)
+        run = replace(self.identifier.run(config, objects), dropout_off=dropout_off)
         return Arm(name, point, run, as_arguments(stack), changed, added, _grids(config, added))
 
     def _configure(self, changes: list[Change]) -> tuple[Json, list[Change]]:
         """Return the arm's config, and the changes with which `fit` gets it."""
         ours_to_read = [_NO_DROPOUT, *[_DROPOUT] * self.model_as_written]
         changes = [change for change in changes if change not in ours_to_read]
-        if self.is_own_model and not self._settings.defines_sdr:
+        if self.is_own_model and not self._defines_sdr:
             # The overlay is the paper's setting, but a user will write StochasticDeltaRule().
             changes = [("sdr", {}) if one == ("config", "sdr") else one for one in changes]
         stack = self._base + changes
@@ -196,26 +159,6 @@ class Resolver:
             ]
             config = _resolve(stack)
         return config, stack
-
-    def _run(self, config: Json, objects: Objects, dropout_off: bool) -> RunSpec:
-        named = _named_code(config)
-        in_main = [path.split(".")[1] for path in named if path.startswith("__main__.")]
-        objects = replace(objects, definitions={n: resolve_name(f"__main__.{n}") for n in in_main})
-        parts = [*named.values(), objects.model, objects.data, *objects.callbacks]
-        found = [self._identify(part) for part in [*parts, objects.trainer, objects.arguments]]
-        paths = _named_paths(config, set().union(*(identity.words for identity in found)))
-        code = digest([identity.digest for identity in found])
-        return RunSpec(config, objects, code, paths, dropout_off)
-
-    def _identify(self, part: Any) -> Identity:
-        # Taken once: a factory may hold a whole data set, and calling it may change its state.
-        if id(part) not in self._identities:
-            self._identities[id(part)] = part, identify(part)
-        return self._identities[id(part)][1]
-
-    @property
-    def identities(self) -> list[Identity]:
-        return [identity for _, identity in self._identities.values()]
 
     def _settle_dropout(self, config: Json, wanted: bool, shared: Json) -> tuple[Json, bool]:
         """Drop a callback with nothing to replace, and say if a user's dropout must go off."""
@@ -237,7 +180,7 @@ class Resolver:
         config = config or self.config
         key = digest([config["model"], seed])
         if key not in self._inspections:
-            self._run(config, self.objects, dropout_off=False)  # Identified while still unused.
-            model = build_run(RunSpec(config, Objects(model=self.objects.model), seed=seed)).model
-            self._inspections[key] = inspect_model(model, self._settings.question.group_size)
+            self.identifier.run(config, self.objects)  # Now, while the factories are unused.
+            model = RunSpec(config, Objects(model=self.objects.model), seed=seed).build().model
+            self._inspections[key] = inspect_model(model, self._group_size)
         return self._inspections[key]

@@ -1,8 +1,9 @@
 """A comparison's options, gathered from its configs and its caller, and checked."""
 
+import os
 import re
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import replace
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
@@ -11,38 +12,17 @@ import yaml
 
 from lightning_sdr._checks import check_choice, check_integer, check_number
 from lightning_sdr._errors import RefusalError
-from lightning_sdr.experiments.metrics import Mode, bare_name, known_mode
+from lightning_sdr.experiments.metrics import bare_name, known_mode
+from lightning_sdr.experiments.options import FILE_KEYS, NAMES, SWITCHES, Options, Settings
 from lightning_sdr.experiments.plan.changes import Change, as_arguments, parse_changes
-from lightning_sdr.experiments.plan.factories import PLACEHOLDER, read_factories
-from lightning_sdr.experiments.plan.options import FILE_KEYS, NAMES, SWITCHES, Options
-from lightning_sdr.experiments.records import Question
-from lightning_sdr.experiments.run_spec import Objects
+from lightning_sdr.experiments.stored import Json
 from lightning_sdr.recipes import describe
 from lightning_sdr.recipes.files import packaged_paths
-from lightning_sdr.recipes.stacking import Stack
 
 MOST_SEEDS = 1000
-MOST_NOISE_DRAWS = 100
 MOST_LEVELS = 32
 MOST_BITS = 8
-MOST_GROUP_SIZE = 2**20
-
-
-@dataclass(frozen=True)
-class Settings:
-    """`arms_are_given` is false where `bits` may add an arm to those of a default or a recipe."""
-
-    options: Options
-    name: str
-    base: list[Change]
-    objects: Objects
-    overlays: list[str]
-    defines_sdr: bool
-    recipe_arms: object
-    arms_are_given: bool
-    seeds: list[int]
-    titrate: list[int]
-    question: Question
+_LARGEST = {"noise_draws": 100, "group_size": 2**20, "jobs": 256, "threads": 1024}
 
 
 def as_name(what: str, name: object) -> str:
@@ -72,36 +52,47 @@ def _seeds(seeds: Any) -> list[int]:
     return checked
 
 
-def _mode(options: Options, metric: str) -> Mode:
-    mode = known_mode(metric) if options.mode is None else options.mode
-    if mode is None:
+def checked(options: Options) -> Settings:
+    """Refuse an option that is wrong in itself, and give each its one form."""
+    values = {name: value for name, value in vars(options).items() if value is not None}
+    for name in values.keys() & SWITCHES:
+        check_choice(name, values[name], (True, False))
+        values[name] = bool(values[name])
+    for name in values.keys() & _LARGEST:
+        values[name] = check_integer(name, values[name], 1, _LARGEST[name])
+    for name in values.keys() & {"name", "baseline", "metric"}:
+        values[name] = as_name(name, values[name])
+    if "negligible" in values:
+        values["negligible"] = check_number("negligible", options.negligible, 0)
+    if re.search(r"[/\\]", values["name"]) or len(values["name"].encode()) > 200:
+        raise RefusalError(f"name must be usable as a folder's name, got {options.name!r}.")
+    if not isinstance(options.output, str | os.PathLike) or "://" in str(options.output):
+        raise RefusalError(f"output must be a local folder, got {options.output!r}.")
+    if not isinstance(slurm := values.pop("slurm"), bool | Mapping):
+        raise RefusalError(f"slurm must be true, or a mapping of its parameters, got {slurm!r}.")
+    if slurm is not False:
+        values["slurm"] = {"job_name": "lightning-sdr", **({} if slurm is True else slurm)}
+    metric, seeds = bare_name(values["metric"]), _seeds(options.seeds)
+    if values.setdefault("mode", known_mode(metric)) is None:
         raise RefusalError(f"Say which way {metric!r} is better, with --mode min or --mode max.")
-    check_choice("mode", mode, ("min", "max"))
-    return "min" if mode == "min" else "max"
-
-
-def _question(options: Options, titrate: list[int]) -> Question:
-    metric = bare_name(as_name("metric", options.metric))
+    check_choice("mode", values["mode"], ("min", "max"))
     bits = _levels("bits", options.bits, lambda name, n: check_integer(name, n, 2, MOST_BITS))
-    if (group_size := options.group_size) is not None:
-        group_size = check_integer("group_size", group_size, 1, MOST_GROUP_SIZE)
-        if not bits:
-            raise RefusalError("group_size needs bits, the widths to round to.")
-    if (negligible := options.negligible) is not None:
-        negligible = check_number("negligible", negligible, 0)
-    return Question(
+    if options.group_size and not bits:
+        raise RefusalError("group_size needs bits, the widths to round to.")
+    # A fixed number keeps sums in one order on every executor, and no thread waits for a busy core.
+    threads = os.environ.get("OMP_NUM_THREADS", "")
+    values.setdefault("threads", max(int(threads), 1) if threads.isdecimal() else 1)
+    return replace(
+        Settings(**values),
         metric=metric,
-        mode=_mode(options, metric),
-        bits=bits[::-1],
-        group_size=group_size,
+        seeds=seeds,
+        tuning_seeds=check_integer("tuning_seeds", options.tuning_seeds, 1, len(seeds)),
+        titrate=_levels("titrate", options.titrate, lambda name, n: check_integer(name, n, 1)),
+        bits=bits,
         weight_noise=_levels(
             "weight_noise", options.weight_noise, lambda n, x: check_number(n, x, 0, open_low=True)
         ),
-        noise_draws=check_integer("noise_draws", options.noise_draws, 1, MOST_NOISE_DRAWS),
-        early_stopping=bool(options.early_stopping),
-        validation_only=bool(options.validation_only),
-        negligible=negligible,
-        needs_validation=bool(titrate or options.early_stopping or options.validation_only),
+        output=Path(options.output).expanduser(),
     )
 
 
@@ -141,50 +132,20 @@ def paper_comparisons() -> dict[str, Path]:
     return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
 
 
-def _finding_papers(change: Change) -> Change:
-    key, value = change
-    path = paper_comparisons().get(str(value)) if key == "config" else None
-    return (key, str(path)) if path else change
-
-
-def gather(given: Mapping[str, Any]) -> Settings:
-    """Merge the defaults, the configs' `compare:` sections and the options `given`; later wins."""
-    given = {key: value for key, value in given.items() if value is not None}
-    base, objects = read_factories(Options(**given))
-    base = [*map(_finding_papers, parse_changes("config", given.get("config"))), *base]
+def read_configs(config: object, more: list[Change]) -> tuple[list[Change], Json]:
+    """Return the changes that all arms share, and the options that their configs state."""
+    papers = {name: ("config", str(path)) for name, path in paper_comparisons().items()}
+    base = [
+        papers.get(str(value), (key, value)) if key == "config" else (key, value)
+        for key, value in [*parse_changes("config", config), *more]
+    ]
     if not base:
         raise RefusalError("compare needs a config, such as --config quickstart, or a model.")
     description = describe(as_arguments(base))
-    name = "comparison" if PLACEHOLDER in base else description.name
+    named = {"name": "comparison" if config is None else description.name}
     if beneath := parse_changes("compare.configs", description.compare.get("configs")):
         base = beneath + base
         description = describe(as_arguments(base))
     # They hold options only, and their paths mean nothing in advice that is read elsewhere.
-    papers = [("config", str(path)) for path in paper_comparisons().values()]
-    base = [change for change in base if change not in papers]
-    stated = _stated(_with_names_as_spelled(description.compare, base))
-    if "metric" in given and given["metric"] != stated.get("metric"):
-        stated = {key: value for key, value in stated.items() if key not in ("mode", "negligible")}
-    options = Options(**stated | given)
-
-    for switch in SWITCHES:
-        check_choice(switch, getattr(options, switch), (True, False, None))
-    seeds = _seeds(options.seeds)
-    check_integer("tuning_seeds", options.tuning_seeds, 1, len(seeds))
-    titrate = _levels("titrate", options.titrate, lambda name, n: check_integer(name, n, 1))
-    name = name if options.name is None else as_name("name", options.name)
-    if re.search(r"[/\\]", name) or len(name.encode()) > 200:
-        raise RefusalError(f"name must be usable as a folder's name, got {name!r}.")
-    return Settings(
-        options=options,
-        name=name,
-        base=base,
-        objects=objects,
-        overlays=description.overlays,
-        defines_sdr=bool(Stack(as_arguments(base)).extras["overlays"].get("sdr")),
-        recipe_arms=stated.get("arms"),
-        arms_are_given="arms" in given or ("arms" in stated and "bits" not in given),
-        seeds=seeds,
-        titrate=titrate,
-        question=_question(options, titrate),
-    )
+    base = [change for change in base if change not in papers.values()]
+    return base, named | _stated(_with_names_as_spelled(description.compare, base))

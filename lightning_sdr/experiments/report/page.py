@@ -9,10 +9,9 @@ from typing import Any
 import jinja2
 import yaml
 
-from lightning_sdr.experiments.history import History
 from lightning_sdr.experiments.judge.advice import advise
 from lightning_sdr.experiments.judge.curves import with_histories
-from lightning_sdr.experiments.records import ArmResult, Results
+from lightning_sdr.experiments.records import ArmResult, History, Results
 from lightning_sdr.experiments.report import plots
 from lightning_sdr.experiments.report.plots import Colours, Panel
 from lightning_sdr.experiments.report.tables import (

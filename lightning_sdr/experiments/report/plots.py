@@ -15,8 +15,14 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, NullFormatter
 
-from lightning_sdr.experiments.history import LOG_SIGMA_LOW, Spread
-from lightning_sdr.experiments.records import ArmResult, Measure, Results, Titration
+from lightning_sdr.experiments.records import (
+    LOG_SIGMA_LOW,
+    ArmResult,
+    Measure,
+    Results,
+    Spread,
+    Titration,
+)
 from lightning_sdr.experiments.report.tables import measure_title, plain_title
 
 Panel = Callable[[Axes], None]

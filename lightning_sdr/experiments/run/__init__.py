@@ -1,1 +1,1 @@
-"""From a `Plan` to each arm's `Outcome`: training, scoring, the store and executors."""
+"""Carrying a `Plan` out, as a `Study`: training, scoring, the store and executors."""

@@ -11,20 +11,19 @@ from torch.nn.parameter import is_lazy
 from typing_extensions import override
 
 from lightning_sdr._errors import RefusalError
-from lightning_sdr.callbacks.internals import callbacks_of, metrics_of_running_loop
-from lightning_sdr.experiments.building import NOISE_CALLBACKS
+from lightning_sdr.callbacks.internals import callbacks_of, datamodule_of, metrics_of_running_loop
 from lightning_sdr.experiments.metrics import require, scalars
-from lightning_sdr.experiments.records import Question
-from lightning_sdr.recipes import Run
+from lightning_sdr.experiments.options import Settings
 
 _LIBRARIES = ("lightning.", "lightning_sdr.", "torch.")
 _LARGEST_WEIGHT = 1e19  # The product of two larger ones overflows float32.
 
 
-def has_test(built: Run) -> bool:
-    loads = any(is_overridden("test_dataloader", source) for source in (built.model, built.data))
-    wanted = built.trainer.limit_test_batches != 0 and getattr(built.data, "has_test_set", True)
-    return loads and wanted and is_overridden("test_step", built.model)
+def has_test(trainer: Trainer) -> bool:
+    model, data = trainer.lightning_module, datamodule_of(trainer)
+    loads = any(is_overridden("test_dataloader", source) for source in (model, data))
+    wanted = trainer.limit_test_batches != 0 and getattr(data, "has_test_set", True)
+    return loads and wanted and is_overridden("test_step", model)
 
 
 def _mentions(owners: Iterable[object], word: str, hook: str = "") -> bool:
@@ -45,23 +44,9 @@ def _mentions(owners: Iterable[object], word: str, hook: str = "") -> bool:
 class EarlyChecks(Callback):
     """Refuse what cannot be scored, in Lightning's sanity check if there is one."""
 
-    def __init__(self, question: Question) -> None:
-        self._metric, self._needs_validation = question.metric, question.needs_validation
-        self._testable = self.has_validation = False
-        self._own: list[Callback] = []
-
-    def meet(self, built: Run) -> None:
-        self._testable, self._own = has_test(built), list(callbacks_of(built.trainer))
-
-    @override
-    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        for callback in callbacks_of(trainer):
-            if isinstance(callback, NOISE_CALLBACKS) and callback not in self._own:
-                raise RefusalError(
-                    f"{type(pl_module).__name__}.configure_callbacks adds "
-                    f"{type(callback).__name__}, so the control would have it too; give it as an "
-                    "arm instead."
-                )
+    def __init__(self, settings: Settings) -> None:
+        self._metric, self._needs_validation = settings.metric, settings.needs_validation
+        self.has_validation = False
 
     @override
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -72,7 +57,7 @@ class EarlyChecks(Callback):
                 "grid, titrate, early_stopping and validation_only need validation data, and "
                 "there is none; give the data a validation split and the model a validation_step."
             )
-        if not (self.has_validation or self._testable):
+        if not (self.has_validation or has_test(trainer)):
             raise RefusalError(
                 "There is nothing to score on; give the model a validation_step or a test_step, "
                 "and the data a loader for it."
@@ -87,7 +72,7 @@ class EarlyChecks(Callback):
         # Some modules log nothing in the sanity check, and some metrics only on test data.
         if trainer.sanity_checking and _mentions(owners, "sanity_checking"):
             return
-        optional = self._testable and not self._needs_validation
+        optional = has_test(trainer) and not self._needs_validation
         if not (optional and _mentions(owners, self._metric, "test")):
             require(self._metric, logged, "validation")
 

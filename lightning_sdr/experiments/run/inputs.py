@@ -1,7 +1,7 @@
 """The files that a run's result depends on, and whether they still are as it found them.
 
-Python's audit events tell which files the run opens and which folders it lists. They miss native
-readers and a loader's workers, so the paths that its config and code name count too.
+Python's audit events tell which files the run and its forked workers open, and which folders they
+list. They miss native readers, so the paths that its config and code name count too.
 """
 
 import hashlib
@@ -27,6 +27,8 @@ _LIBRARY_PARTS = ("site-packages", "dist-packages", ".dist-info", "torchinductor
 _SYSTEM = ("/proc/", "/sys/", f"{Path(os.__file__).parent}{os.sep}")
 _OUR_FOLDERS = ("runs", "slurm")
 _watching: list["Inputs"] = []
+# The user's code may keep what it read for this process's next runs, which then open nothing.
+_read_earlier: dict[tuple[Path | str, ...], set[str]] = {}
 
 
 def _times(status: os.stat_result) -> list[int]:
@@ -98,12 +100,14 @@ def _listen() -> None:
 class Inputs(Callback):
     """Stamps each file soon after its first use. What the run writes while it trains is none."""
 
-    def __init__(self, named: list[str], output: Path) -> None:
+    def __init__(self, named: list[str], output: Path, scratch: Path) -> None:
         self._ignored = (*_SYSTEM, *(f"{output.resolve() / own}{os.sep}" for own in _OUR_FOLDERS))
         self._named = named
         self._stamps: dict[str, str] = {}
         self._read: set[str] = set()
-        self._new: list[str] = []
+        self._earlier = _read_earlier.setdefault((output.resolve(), *named), set())
+        self._new = sorted(self._earlier)
+        self._process, self._from_workers = os.getpid(), scratch.absolute() / "read"
         self._written: set[Path] = set()
         self._training = False
 
@@ -113,6 +117,7 @@ class Inputs(Callback):
         _watching.append(self)
         try:
             yield
+            self._earlier.update(self.stamps())
         finally:
             _watching.remove(self)
 
@@ -122,6 +127,9 @@ class Inputs(Callback):
         elif not writes and name not in self._read:
             self._read.add(name)
             self._new.append(name)
+            if os.getpid() != self._process:
+                with _unwatched(), suppress(OSError), self._from_workers.open("ab") as names:
+                    names.write(os.fsencode(name) + b"\0")
 
     def _counts(self, name: str) -> bool:
         whole = os.path.realpath(name) + os.sep
@@ -131,6 +139,10 @@ class Inputs(Callback):
     @_unwatched()
     def stamps(self) -> dict[str, str]:
         new, self._new = self._new, []
+        with suppress(FileNotFoundError):
+            theirs = set(os.fsdecode(self._from_workers.read_bytes()).split("\0")[:-1]) - self._read
+            new += sorted(theirs)
+            self._read |= theirs
         parents = {name: str(Path(name).parent) for name in new if self._counts(name)}
         sizes = Counter(parents.values())
         for name, parent in parents.items():

@@ -1,7 +1,6 @@
 """Telling the user how many runs there are, and how long and how large the whole will be."""
 
 import os
-import time
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,14 +9,15 @@ from typing import Any
 
 from rich.console import Console
 from rich.filesize import decimal
-from rich.progress import BarColumn, Progress, TaskProgressColumn
+from rich.progress import Progress
 
-from lightning_sdr.experiments.records import FinishedRun, Plan
-from lightning_sdr.experiments.run.tasks import Task
+from lightning_sdr.experiments.records import FinishedRun
+from lightning_sdr.experiments.run.tasks import Task, perform
+from lightning_sdr.experiments.run_spec import Plan
 
 
 def _duration(seconds: float) -> str:
-    return str(timedelta(seconds=round(max(seconds, 0))))
+    return str(timedelta(seconds=round(seconds)))
 
 
 @contextmanager
@@ -36,73 +36,58 @@ def _each_warning_once() -> Iterator[None]:
 
 
 class Reporter:
-    """Work is counted in epochs or steps. A run that is only scored again counts for none."""
+    """Work is counted in epochs or steps."""
 
-    def __init__(self, plan: Plan, console: Console) -> None:
-        self._plan, self._console = plan, console
-        seeds, settings = len(plan.seeds), len(plan.arms[plan.baseline])
-        full = seeds + (settings - 1) * plan.tuning_seeds
+    def __init__(self, plan: Plan) -> None:
+        self._plan, settings = plan, plan.settings
+        self._console = Console(stderr=True, quiet=settings.quiet)
+        seeds = len(settings.seeds)
+        full = seeds + (len(plan.arms[settings.baseline]) - 1) * settings.tuning_seeds
         lengths = [tried[0].run.length for tried in plan.distinct_arms.values()]
-        self._runs = len(lengths) * (full + seeds * len(plan.titrate))
-        self._left = float(sum(full * length + seeds * sum(plan.titrate) for length in lengths))
-        self._met: set[str] = set()
-        self._trained, self._start = 0.0, time.monotonic()
-        columns = BarColumn(), TaskProgressColumn(), "{task.description}"
-        hidden = not console.is_terminal
-        self._bar = Progress(*columns, console=console, transient=True, disable=hidden)
-        self._row = self._bar.add_task("", total=1)
+        self._runs = len(lengths) * (full + seeds * len(settings.titrate))
+        self._left = sum(full * length + seeds * sum(settings.titrate) for length in lengths)
+        self._trained, self._seconds = 0, 0.0
 
     def say(self, line: str) -> None:
         self._console.print(line, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
     @contextmanager
     def showing(self) -> Iterator[None]:
-        plan, placement = self._plan, self._plan.placement
-        names = ", ".join(plan.distinct_arms)
-        where = "on Slurm" if placement.slurm else f"{placement.jobs} at a time"
+        settings, names = self._plan.settings, ", ".join(self._plan.distinct_arms)
+        where = "on Slurm" if settings.slurm else f"{settings.jobs} at a time"
         many = f"{self._runs:,} runs, {where}, of the arms {names}."
         self.say(many if self._runs > 1 else f"1 run, of the arm {names}.")
-        cores = min(self._runs, (os.cpu_count() or 1) // placement.threads)
-        if placement.jobs == 1 and cores > 1 and not (placement.gpus or placement.slurm):
+        cores = min(self._runs, (os.cpu_count() or 1) // settings.threads)
+        if settings.jobs == 1 and cores > 1 and not (settings.gpus or settings.slurm):
             self.say(f"On a CPU, --jobs {cores} would train {cores} of them at once.")
-        for note in plan.notes:
+        for note in self._plan.notes:
             self.say(note)
-        with self._bar, _each_warning_once():
+        with _each_warning_once():
             yield
 
+    def perform_here(self, task: Task) -> tuple[Task, FinishedRun]:
+        """Do the task in this process, with a bar for its epochs."""
+        hidden, gpu = not self._console.is_terminal, next(iter(task.settings.gpus), None)
+        with Progress(console=self._console, transient=True, disable=hidden) as bar:
+            row = bar.add_task("", total=1)
+            return task, perform(task, gpu, lambda share: bar.update(row, completed=share))
+
     def found(self, stage: str, stored: list[Task], total: int) -> None:
-        """Note the tasks whose runs need no training."""
-        new = [task for task in stored if task.run.key not in self._met]
-        self._met.update(task.run.key for task in new)
-        self._left -= sum(task.run.length for task in new)
-        if new:
-            self.say(f"{stage}: {len(new)} of {total} are stored")
+        self._left -= sum(task.run.length for task in stored)
+        if stored:
+            self.say(f"{stage}: {len(stored)} of {total} are stored")
 
-    def _time_left(self, extra: float = 0) -> str:
-        pace = (time.monotonic() - self._start) / (self._trained + extra)
-        return f"{_duration(pace * (self._left - extra))} left"
-
-    def advance(self, task: Task, share: float) -> None:
-        if extra := share * task.run.length:
-            done = (self._trained + extra) / max(self._trained + self._left, extra)
-            self._bar.update(self._row, completed=done, description=self._time_left(extra))
-
-    def finished(self, heading: str, task: Task, finished: FinishedRun) -> None:
-        first = not self._trained
-        note = ", diverged" if finished.diverged else ""
-        if task.run.key in self._met:
-            self.say(f"{heading}: {task.label}{note}")
-            return
-        self._met.add(task.run.key)
+    def trained(self, line: str, task: Task, seconds: float) -> None:
+        first, jobs = not self._trained, min(task.settings.jobs, self._runs)
         self._trained += task.run.length
-        self._left -= task.run.length
-        self._bar.update(self._row, completed=self._trained / (self._trained + max(self._left, 0)))
-        # Until every job has finished a run, the time so far says little.
-        warm = self._trained >= task.run.length * max(self._plan.placement.jobs, 1)
-        self.say(f"{heading}: {task.label}{note}" + (f" ({self._time_left()})" if warm else ""))
+        self._left = max(self._left - task.run.length, 0)
+        self._seconds += seconds
+        pace = self._seconds / self._trained / (jobs or 1)
+        unit = "" if jobs else " of job time"
+        self.say(f"{line} ({_duration(pace * self._left)}{unit} left)")
         if first:
-            seconds = finished.seconds * (1 + self._left / task.run.length)
-            jobs = min(self._plan.placement.jobs, self._runs)
-            whole = _duration(seconds / jobs) if jobs else f"{_duration(seconds)} of job time"
-            size = decimal(task.folder.size() * self._runs)
-            self.say(f"At that rate the whole takes about {whole}, and {size} on disk.")
+            whole = _duration(pace * (self._left + self._trained))
+            size = decimal(
+                sum(file.stat().st_size for file in task.folder.glob("*.*")) * self._runs
+            )
+            self.say(f"At that rate the whole takes about {whole}{unit}, and {size} on disk.")

@@ -15,7 +15,8 @@ from typing_extensions import override
 from lightning_sdr import EvolutionalDropoutCallback, WeightNoiseCallback
 from lightning_sdr._checks import check_version
 from lightning_sdr.callbacks.internals import callbacks_of, metrics_of_running_loop
-from lightning_sdr.experiments.history import (
+from lightning_sdr.experiments.metrics import names_test_data, scalars
+from lightning_sdr.experiments.records import (
     HISTORY,
     HISTORY_FILE,
     LOG_SIGMA_HIGH,
@@ -23,7 +24,6 @@ from lightning_sdr.experiments.history import (
     SIGMA_BINS,
     History,
 )
-from lightning_sdr.experiments.metrics import names_test_data, scalars
 from lightning_sdr.experiments.stored import rounded
 
 QUANTILES = (0.05, 0.5, 0.95)

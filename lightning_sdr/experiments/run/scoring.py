@@ -1,4 +1,4 @@
-"""Scoring a run's weights, as they are or perturbed."""
+"""Which scores a comparison needs of a run's weights, exact or perturbed, and taking them."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -16,15 +16,58 @@ from lightning_sdr._errors import RefusalError
 from lightning_sdr._seeding import derive_seed
 from lightning_sdr.callbacks.internals import set_callbacks
 from lightning_sdr.experiments.metrics import scalars
+from lightning_sdr.experiments.options import Settings
 from lightning_sdr.experiments.plan.inspection import uneven_weights
-from lightning_sdr.experiments.records import Probe, Score, Split, StateDict
+from lightning_sdr.experiments.records import Condition, FinishedRun, Probe, Score, Split
 from lightning_sdr.experiments.run.session import Session
 from lightning_sdr.experiments.stored import rounded
 from lightning_sdr.formats.floats import exactly
 from lightning_sdr.noise.batch_norm import remeasuring
 
+VALIDATION = Probe("validation")
 REFRESH_BATCHES = 100
+StateDict = dict[str, Any]
 _Action = Callable[[LightningModule], None]
+
+
+def best_weights(settings: Settings) -> str:
+    return f"{settings.mode} {settings.metric}"
+
+
+def conditions(
+    settings: Settings, split: Split
+) -> Iterator[tuple[Condition, float | None, list[Probe]]]:
+    """Yield each condition with its level, mildest first, and the probes whose mean scores it."""
+    yield "final", None, [Probe(split)]
+    if settings.early_stopping:
+        yield "early_stopping", None, [Probe(split, best_weights(settings))]
+    if settings.bits or settings.weight_noise:
+        yield "refreshed", None, [Probe(split, refreshed=True)]
+    size, grid = settings.group_size, settings.rounding_grid
+    for bits in reversed(settings.bits):
+        yield "bits", bits, [Probe(split, refreshed=True, bits=bits, group_size=size, grid=grid)]
+    for level in settings.weight_noise:
+        draws = range(settings.noise_draws)
+        noisy = [Probe(split, refreshed=True, noise=level, draw=draw) for draw in draws]
+        yield "weight_noise", level, noisy
+
+
+def splits(settings: Settings, finished: FinishedRun) -> list[Split]:
+    """Return the splits that a run is scored on, with the one that decides first."""
+    if settings.validation_only or not finished.has_test:
+        return ["validation"]
+    validated = finished.diverged or finished.history.validation_curve(settings.metric)
+    return ["test", "validation"] if validated and finished.has_validation else ["test"]
+
+
+def all_probes(settings: Settings, finished: FinishedRun) -> list[Probe]:
+    probes = (
+        finished.applicable(probe)
+        for split in splits(settings, finished)
+        for _, _, drawn in conditions(settings, split)
+        for probe in drawn
+    )
+    return list(dict.fromkeys(probes))
 
 
 def _matrices(model: nn.Module) -> list[nn.Parameter]:
@@ -62,9 +105,7 @@ class _Prepare(Callback):
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._action(pl_module)
 
-    @override
-    def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._action(pl_module)
+    on_test_start = on_validation_start
 
 
 class Scorer:
@@ -75,6 +116,11 @@ class Scorer:
         self._built = session.built
         self._training_loaders = session.built.trainer.train_dataloader
         self._callbacks: list[Callback] = []
+        self._unused = [
+            callback
+            for callback in session.given_callbacks
+            if not type(callback).__module__.startswith(("lightning.", "lightning_sdr."))
+        ]
         self._refreshed: StateDict | None = None
 
     def score(self, weights: StateDict, probe: Probe) -> Score:
@@ -86,17 +132,17 @@ class Scorer:
             if probe.bits:
                 round_to_bits(module, probe)
             if probe.noise:
-                add_noise(module, probe.noise, derive_seed(self._session.seed, probe.draw))
+                add_noise(module, probe.noise, derive_seed(self._session.run.seed, probe.draw))
 
         metrics = self._evaluate(probe.split, load)
-        if self._metric not in metrics and self._callbacks != self._session.users_callbacks:
-            self._callbacks = self._session.users_callbacks
+        if self._metric not in metrics and self._unused:
+            self._callbacks, self._unused = self._unused, []
             metrics = self._evaluate(probe.split, load)
         return Score(probe, rounded(metrics))
 
     def _evaluate(self, split: Split, action: _Action) -> dict[str, float]:
         trainer = self._built.trainer
-        set_callbacks(trainer, [self._session.confinement, *self._callbacks, _Prepare(action)])
+        set_callbacks(trainer, [self._session, *self._callbacks, _Prepare(action)])
         loop = trainer.test if split == "test" else trainer.validate
         with isolate_rng():
             loaders = loop(self._built.model, datamodule=self._built.data, verbose=False)

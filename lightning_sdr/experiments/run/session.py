@@ -3,21 +3,21 @@
 import hashlib
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import ModelCheckpoint, ModelSummary, ProgressBar
 from lightning.pytorch.callbacks.spike import SpikeDetection
 from lightning.pytorch.loggers.logger import DummyLogger
 from lightning.pytorch.utilities.seed import isolate_rng
 from torch.nn.modules.batchnorm import _NormBase
 from typing_extensions import override
 
+from lightning_sdr._errors import RefusalError
 from lightning_sdr.callbacks.internals import callbacks_of, set_callbacks
-from lightning_sdr.experiments.building import build_run
-from lightning_sdr.experiments.run_spec import RunSpec
+from lightning_sdr.experiments.plan.inspection import rate_attribute
+from lightning_sdr.experiments.run_spec import NOISE_CALLBACKS, RunSpec
 from lightning_sdr.noise.batch_norm import running_norms
 from lightning_sdr.recipes.checkpoints import AtomicCheckpointIO
 
@@ -52,24 +52,6 @@ class _ConfinedIO(AtomicCheckpointIO):
         self._inside(path).unlink(missing_ok=True)
 
 
-class Confinement(Callback):
-    """Acts in `setup`, when the callbacks from the module's `configure_callbacks` are there too."""
-
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-
-    @override
-    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        trainer.strategy.checkpoint_io = _ConfinedIO(self._folder)
-        for callback in callbacks_of(trainer):
-            if isinstance(callback, ModelCheckpoint):
-                # It stays, since a module may look for it, but nobody would read its files.
-                callback.dirpath = str(self._folder / "checkpoints")
-                callback.save_top_k, callback.save_last = 0, False
-            elif isinstance(callback, SpikeDetection):
-                callback.exclude_batches_path = self._folder / "skip_batches.json"
-
-
 class _SilentLogger(DummyLogger):
     """Lets code that expects a logger run, and keeps nothing."""
 
@@ -87,71 +69,81 @@ def _batches_tracked(module: LightningModule) -> list[int]:
     return [0 if counter is None else int(counter) for counter in counters]
 
 
-class _FirstCounts(Callback):
-    """Remembers how many batches each BatchNorm layer had seen before this run."""
-
-    def __init__(self) -> None:
-        self.counts: list[int] | None = None
-
-    @override
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self.counts is None:
-            self.counts = _batches_tracked(pl_module)
-
-    @override
-    def state_dict(self) -> dict[str, Any]:
-        return {"counts": self.counts}
-
-    @override
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.counts = state_dict["counts"]
-
-
 class _ReadyToTrainError(Exception):
     pass
 
 
-class _StopBeforeTraining(Callback):
-    @override
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        raise _ReadyToTrainError
+class Session(Callback):
+    """Builds a run, and is the callback that every fit and every scoring pass of it has."""
 
-
-class Session:
     def __init__(
-        self, run: RunSpec, scratch: Path, gpu: int | None, callbacks: Sequence[Callback] = ()
+        self, run: RunSpec, folder: Path, gpu: int | None, callbacks: Sequence[Callback] = ()
     ) -> None:
-        self.seed = run.seed
-        self.confinement, self._first = Confinement(scratch), _FirstCounts()
-        scratch.mkdir(parents=True, exist_ok=True)
-        on_gpu = gpu is not None and run.config["trainer"].get("accelerator") != "cpu"
-        self.built = build_run(
-            run,
-            [self.confinement, self._first, *callbacks],
-            devices=[gpu] if on_gpu else 1,
-            default_root_dir=scratch,
-            logger=_SilentLogger(scratch),
+        self.run, self._folder = run, folder
+        self._first_counts: list[int] = []
+        self._rehearsing = False
+        folder.mkdir(parents=True, exist_ok=True)
+        self.built = run.build(
+            [self, *callbacks],
+            devices=1 if gpu is None or run.config["trainer"]["accelerator"] == "cpu" else [gpu],
+            default_root_dir=folder,
+            logger=_SilentLogger(folder),
         )
-        self.users_callbacks = [
-            callback
-            for callback in callbacks_of(self.built.trainer)
-            if not type(callback).__module__.startswith(("lightning.", "lightning_sdr."))
-        ]
+        self.given_callbacks = list(callbacks_of(self.built.trainer))
 
-    @classmethod
-    def untrained(cls, run: RunSpec, scratch: Path, gpu: int | None) -> Self:
+    def rehearse(self) -> None:
         """Go through the start of a fit, as `setup` may split at random or fit a scaler."""
-        unchecked = run.config["trainer"] | {"num_sanity_val_steps": 0}
-        session = cls(replace(run, config=run.config | {"trainer": unchecked}), scratch, gpu)
-        built = session.built
-        set_callbacks(built.trainer, [session.confinement, session._first, _StopBeforeTraining()])
+        trainer = self.built.trainer
+        self._rehearsing, trainer.num_sanity_val_steps = True, 0
+        set_callbacks(trainer, [self])
         with isolate_rng(), suppress(_ReadyToTrainError):
-            built.trainer.fit(built.model, datamodule=built.data)
-        return session
+            trainer.fit(self.built.model, datamodule=self.built.data)
 
     def trained_norms(self) -> list[_NormBase]:
         """Return the BatchNorm layers whose present statistics come from this run's batches."""
         model = self.built.model
-        layers = zip(running_norms(model), _batches_tracked(model), strict=True)
-        first = self._first.counts or []
-        return [layer for (layer, now), then in zip(layers, first, strict=False) if now != then]
+        layers = zip(
+            running_norms(model), _batches_tracked(model), self._first_counts, strict=False
+        )
+        return [layer for layer, now, then in layers if now != then]
+
+    @override
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        # Only now are those from the module's `configure_callbacks` there too.
+        callbacks = callbacks_of(trainer)
+        silent = [one for one in callbacks if not isinstance(one, ProgressBar | ModelSummary)]
+        set_callbacks(trainer, silent)
+        trainer.strategy.checkpoint_io = _ConfinedIO(self._folder)
+        for callback in callbacks:
+            if isinstance(callback, ModelCheckpoint):
+                # It stays, since a module may look for it, but nobody would read its files.
+                callback.dirpath = str(self._folder / "checkpoints")
+                callback.save_top_k, callback.save_last = 0, False
+            elif isinstance(callback, SpikeDetection):
+                callback.exclude_batches_path = self._folder / "skip_batches.json"
+            elif isinstance(callback, NOISE_CALLBACKS) and callback not in self.given_callbacks:
+                raise RefusalError(
+                    f"{type(pl_module).__name__}.configure_callbacks adds "
+                    f"{type(callback).__name__}, so the control would have it too; give it as an "
+                    "arm instead."
+                )
+
+    @override
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        for module in pl_module.modules():
+            if self.run.dropout_off and (attribute := rate_attribute(module)):
+                setattr(module, attribute, 0.0)
+
+    @override
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._first_counts = self._first_counts or _batches_tracked(pl_module)
+        if self._rehearsing:
+            raise _ReadyToTrainError
+
+    @override
+    def state_dict(self) -> dict[str, Any]:
+        return {"counts": self._first_counts}
+
+    @override
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._first_counts = state_dict["counts"]

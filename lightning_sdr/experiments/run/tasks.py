@@ -4,13 +4,10 @@ import gc
 import logging
 import os
 import shutil
-import time
 import warnings
-import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 import torch
@@ -20,77 +17,15 @@ from msgspec import structs
 
 from lightning_sdr._output import writing
 from lightning_sdr.experiments.metrics import require
-from lightning_sdr.experiments.records import (
-    RUN,
-    FinishedRun,
-    Placement,
-    Probe,
-    Question,
-    Score,
-    StateDict,
-)
+from lightning_sdr.experiments.options import Settings
+from lightning_sdr.experiments.records import RUN, FinishedRun, Probe, Score
 from lightning_sdr.experiments.run.inputs import Inputs, changed
-from lightning_sdr.experiments.run.probes import VALIDATION, all_probes
-from lightning_sdr.experiments.run.scoring import Scorer
+from lightning_sdr.experiments.run.scoring import VALIDATION, Scorer, all_probes
 from lightning_sdr.experiments.run.session import Session
-from lightning_sdr.experiments.run.training import Progress, train
-from lightning_sdr.experiments.run_spec import RunSpec, digest
+from lightning_sdr.experiments.run.training import Progress, Weights, load_intact, train
+from lightning_sdr.experiments.run_spec import RunSpec
 
-
-def _checksum(path: Path) -> int:
-    checksum = 0
-    with path.open("rb") as stream:
-        for block in iter(partial(stream.read, 2**22), b""):
-            checksum = zlib.crc32(block, checksum)
-    return checksum
-
-
-@dataclass(frozen=True)
-class RunFolder:
-    """Holds run.json and weights.pt, and in `scratch` whatever only an unfinished run needs."""
-
-    path: Path
-
-    @property
-    def scratch(self) -> Path:
-        return self.path / "scratch"
-
-    def locked(self) -> FileLock:
-        """Another comparison may be at the same run. The lock ends with its process."""
-        self.path.mkdir(parents=True, exist_ok=True)
-        return FileLock(self.path / "lock")
-
-    def read(self) -> FinishedRun | None:
-        path = self.path / "run.json"
-        return RUN.read(path) if path.exists() else None
-
-    def write(self, finished: FinishedRun) -> None:
-        RUN.write(self.path / "run.json", finished)
-
-    def _files(self, name: str) -> list[Path]:
-        return [self.scratch / f"{digest(name)}.pt", *[self.path / "weights.pt"] * (name == "last")]
-
-    def save_weights(self, name: str, weights: StateDict, keep: bool) -> int:
-        """Store the weights, in `scratch` unless they are the last and to be kept."""
-        path = self._files(name)[-1 if keep else 0]
-        with writing(path, replace=True) as stream:
-            torch.save({name: weights}, stream)
-        return _checksum(path)
-
-    def load_weights(self, name: str, checksum: int) -> StateDict | None:
-        """Return None if they were not kept, or are no longer as they were written."""
-        for path in self._files(name):
-            if path.is_file() and _checksum(path) == checksum:
-                weights: StateDict = torch.load(path, weights_only=True)[name]
-                return weights
-        return None
-
-    def clear_scratch(self) -> None:
-        shutil.rmtree(self.scratch, ignore_errors=True)
-
-    def size(self) -> int:
-        files = (self.path / "run.json", self.path / "weights.pt")
-        return sum(file.stat().st_size for file in files if file.exists())
+_RECORD, _WEIGHTS = "run.json", "weights.pt"
 
 
 @dataclass(frozen=True)
@@ -99,19 +34,47 @@ class Task:
 
     label: str
     run: RunSpec
-    question: Question
+    settings: Settings
     trial: bool
-    placement: Placement
 
     @property
-    def folder(self) -> RunFolder:
-        return RunFolder(self.placement.output / "runs" / self.run.key)
+    def folder(self) -> Path:
+        return self.settings.output / "runs" / self.run.key
+
+    @property
+    def scratch(self) -> Path:
+        """Holds what only an unfinished run needs."""
+        return self.folder / "scratch"
+
+    def locked(self) -> FileLock:
+        """Another comparison may be at the same run. The lock ends with its process."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        return FileLock(self.folder / "lock")
+
+    def stored(self) -> FinishedRun | None:
+        return RUN.read(self.folder / _RECORD) if (self.folder / _RECORD).exists() else None
 
     def missing(self, finished: FinishedRun) -> list[Probe]:
-        metric = self.question.metric
+        metric = self.settings.metric
         taken = {s.probe for s in finished.scores if s.metrics is None or metric in s.metrics}
-        wanted = [VALIDATION] if self.trial else all_probes(self.question, finished)
+        wanted = [VALIDATION] if self.trial else all_probes(self.settings, finished)
         return [probe for probe in wanted if probe not in taken]
+
+    def store(self, finished: FinishedRun, weights: Weights) -> None:
+        """Replace the run. A kill on the way must leave no record beside other weights."""
+        (self.folder / _RECORD).unlink(missing_ok=True)
+        files = {self.scratch: dict(weights)}
+        if self.settings.keep_weights or (self.folder / _WEIGHTS).exists():
+            files[self.folder] = {"last": files[self.scratch].pop("last")}
+        for folder, contents in files.items():
+            with writing(folder / _WEIGHTS, replace=True) as stream:
+                torch.save(contents, stream)
+        RUN.write(self.folder / _RECORD, finished)
+        for checkpoint in self.scratch.glob("*.ckpt"):
+            checkpoint.unlink()
+
+    def clear_scratch(self) -> None:
+        shutil.rmtree(self.scratch, ignore_errors=True)
 
 
 def _restore_environment(saved: dict[str, str]) -> None:
@@ -135,70 +98,60 @@ def plain_lightning() -> Iterator[None]:
         yield
 
 
-def _weights(task: Task, finished: FinishedRun) -> dict[str, StateDict | None] | None:
-    """Return the weights that the missing scores need, or None if only training can give them."""
-    if task.question.needs_validation and not finished.has_validation:
+def _reusable(task: Task) -> tuple[FinishedRun, Weights] | None:
+    """Return the stored run, unless only training can give the scores that it lacks."""
+    finished = task.stored()
+    if finished is None or changed(finished.inputs):
+        return None
+    if task.settings.needs_validation and not finished.has_validation:
         return None  # Training says what is wrong, before its first step.
-    weights: dict[str, StateDict | None] = {}
-    for name in {probe.weights for probe in task.missing(finished)}:
-        if name not in finished.checksums:
-            return None
-        checksum = finished.checksums[name]
-        weights[name] = None if checksum is None else task.folder.load_weights(name, checksum)
-        if checksum is not None and weights[name] is None:
-            return None
-    return weights
+    weights = load_intact(task.folder / _WEIGHTS) | load_intact(task.scratch / _WEIGHTS)
+    enough = all(probe.weights in weights for probe in task.missing(finished))
+    return (finished, weights) if enough else None
 
 
 def _train_and_score(
     task: Task, inputs: Inputs, gpu: int | None, progress: Progress | None
 ) -> FinishedRun:
-    folder, start = task.folder, time.monotonic()
-    finished, session = folder.read(), None
-    weights = None if finished is None or changed(finished.inputs) else _weights(task, finished)
-    if finished is None or weights is None:
-        trained = train(task.run, task.question, inputs, folder.scratch, gpu, progress)
-        weights, session, keep = trained.weights, trained.session, task.placement.keep_weights
-        finished = structs.replace(
-            trained.finished,
-            checksums={
-                name: None if one is None else folder.save_weights(name, one, keep)
-                for name, one in weights.items()
-            },
-            seconds=time.monotonic() - start,
-            inputs=inputs.stamps(),
+    metric, scorer = task.settings.metric, None
+    if reusable := _reusable(task):
+        finished, weights = reusable
+    else:
+        finished, weights, session = train(
+            task.run, task.settings, inputs, task.scratch, gpu, progress
         )
-        folder.write(finished)
-        for checkpoint in folder.scratch.glob("*.ckpt"):
-            checkpoint.unlink()
-    scorer, scores = None, {score.probe: score for score in finished.scores}
+        task.store(finished, weights)
+        scorer = Scorer(session, metric)
+    scores = {score.probe: score for score in finished.scores}
     for probe in task.missing(finished):
         if (state := weights[probe.weights]) is None:
             scores[probe] = Score(probe, None)
             continue
-        session = session or Session.untrained(task.run, folder.scratch, gpu)
-        scorer = scorer or Scorer(session, task.question.metric)
+        if scorer is None:
+            session = Session(task.run, task.scratch, gpu)
+            session.rehearse()
+            scorer = Scorer(session, metric)
         scores[probe] = scorer.score(state, probe)
-        require(task.question.metric, scores[probe].metrics or {}, probe.split)
+        require(metric, scores[probe].metrics or {}, probe.split)
     stamps = inputs.stamps() | finished.inputs
     finished = structs.replace(finished, scores=list(scores.values()), inputs=stamps)
-    folder.write(finished)
+    RUN.write(task.folder / _RECORD, finished)
     if not task.trial:
-        folder.clear_scratch()
+        task.clear_scratch()
     return finished
 
 
 def perform(task: Task, gpu: int | None = None, progress: Progress | None = None) -> FinishedRun:
     with ExitStack() as stack:
         stack.callback(torch.set_num_threads, torch.get_num_threads())
-        torch.set_num_threads(task.placement.threads)
+        torch.set_num_threads(task.settings.threads)
         stack.enter_context(plain_lightning())
-        stack.enter_context(task.folder.locked())
+        stack.enter_context(task.locked())
         # A Trainer and its model refer to each other, so finished runs would pile up. Freezing
         # spares the collector the libraries' million objects.
         gc.freeze()
         stack.callback(gc.unfreeze)
         stack.callback(gc.collect)
-        inputs = Inputs(task.run.paths, task.placement.output)
+        inputs = Inputs(task.run.paths, task.settings.output, task.scratch)
         stack.enter_context(inputs.watching())
         return _train_and_score(task, inputs, gpu, progress)

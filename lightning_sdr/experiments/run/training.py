@@ -1,12 +1,13 @@
 """Training one run to its weights, or continuing it. Test data is not read."""
 
+import io
 import math
 import pickle
 import random
 import signal
+import time
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -18,22 +19,40 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 from lightning.pytorch.utilities.seed import isolate_rng
 from typing_extensions import override
 
+from lightning_sdr._archives import check_intact
 from lightning_sdr._errors import RefusalError
 from lightning_sdr._seeding import derive_seed, seed_global_generator
 from lightning_sdr.callbacks.internals import metrics_of_running_loop, restart_training_batches
 from lightning_sdr.experiments.metrics import merit, scalars
-from lightning_sdr.experiments.plan.inspection import rate_attribute
-from lightning_sdr.experiments.records import FinishedRun, Question, StateDict
+from lightning_sdr.experiments.options import Settings
+from lightning_sdr.experiments.records import FinishedRun
 from lightning_sdr.experiments.run.guards import DivergenceWatch, EarlyChecks, has_test
 from lightning_sdr.experiments.run.inputs import Inputs, changed
-from lightning_sdr.experiments.run.probes import best_weights
 from lightning_sdr.experiments.run.recording import Recorder
+from lightning_sdr.experiments.run.scoring import StateDict, best_weights
 from lightning_sdr.experiments.run.session import Session
 from lightning_sdr.experiments.run_spec import RunSpec, digest
 from lightning_sdr.recipes.checkpoints import safe_loading
 from lightning_sdr.recipes.stacking import is_ours
 
 Progress = Callable[[float], None]
+# By name: "last", and the best by a metric. None for those that a run diverged too early to have.
+Weights = dict[str, StateDict | None]
+
+
+def load_intact(path: Path) -> dict[str, Any]:
+    """Return what was saved at `path`, or nothing if it is absent or has to be made again."""
+    if not path.exists():
+        return {}
+    try:
+        check_intact(path)
+        saved: dict[str, Any] = torch.load(path, map_location="cpu", weights_only=True)
+        return saved
+    except Exception as error:  # A damaged archive can raise nearly anything.
+        unsafe = isinstance(error, pickle.UnpicklingError)
+        cause = "holds more than tensors and plain values" if unsafe else "is damaged"
+        warnings.warn(f"{path} {cause}, so that run starts again.", stacklevel=1)
+        return {}
 
 
 class SameBatches(Callback):
@@ -77,16 +96,8 @@ class EpochCheckpoint(Checkpoint):
 
     def usable(self) -> Path | None:
         """Return the checkpoint to continue from, if one loads and its data is unchanged."""
-        if not self._path.exists():
-            return None
-        try:
-            saved = torch.load(self._path, map_location="cpu", weights_only=True)
-        except Exception as error:  # A damaged archive can raise nearly anything.
-            unsafe = isinstance(error, pickle.UnpicklingError)
-            cause = "holds more than tensors and plain values" if unsafe else "is damaged"
-            warnings.warn(f"{self._path} {cause}, so that run starts again.", stacklevel=1)
-            return None
-        return None if changed(saved["callbacks"].get(Inputs.__qualname__, {})) else self._path
+        states = load_intact(self._path).get("callbacks")
+        return self._path if states and not changed(states.get(Inputs.__qualname__, {})) else None
 
     @override
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -104,36 +115,17 @@ class EpochCheckpoint(Checkpoint):
 
 def _copy_weights(module: LightningModule) -> StateDict:
     """Copy the state to the CPU, with tied tensors still tied, so that they are stored once."""
-    copies: dict[tuple[Any, ...], torch.Tensor] = {}
-
-    def copy(value: Any) -> Any:
-        if not isinstance(value, torch.Tensor):
-            return value
-        if value.layout != torch.strided:
-            return value.detach().to("cpu", copy=True)
-        place = value.data_ptr(), value.dtype, value.shape, value.stride()
-        if place not in copies:
-            copies[place] = value.detach().to("cpu", copy=True)
-        return copies[place]
-
-    state = module.state_dict()  # Changed in place, as it also carries the layers' versions.
-    state.update({name: copy(value) for name, value in state.items()})
+    torch.save(module.state_dict(), buffer := io.BytesIO())
+    buffer.seek(0)
+    state: StateDict = torch.load(buffer, map_location="cpu", weights_only=False)  # Our own bytes.
     return state
-
-
-class _DropoutOff(Callback):
-    @override
-    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        for module in pl_module.modules():
-            if attribute := rate_attribute(module):
-                setattr(module, attribute, 0.0)
 
 
 class _BestWeights(Callback):
     """Keep the weights that validated best."""
 
-    def __init__(self, question: Question) -> None:
-        self._question = question
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
         self._merit = float("-inf")
         self._validated: StateDict | None = None
         self.weights: StateDict | None = None
@@ -156,19 +148,10 @@ class _BestWeights(Callback):
 
     @override
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        score = scalars(metrics_of_running_loop(trainer), "validation").get(self._question.metric)
-        if self._validated and merit(score, self._question.mode) > self._merit:
-            self._merit, self.weights = merit(score, self._question.mode), self._validated
+        score = scalars(metrics_of_running_loop(trainer), "validation").get(self._settings.metric)
+        if self._validated and merit(score, self._settings.mode) > self._merit:
+            self._merit, self.weights = merit(score, self._settings.mode), self._validated
         self._validated = None
-
-
-@dataclass(frozen=True)
-class Trained:
-    """`weights` has None for those that the run diverged too early to have."""
-
-    finished: FinishedRun
-    weights: dict[str, StateDict | None]
-    session: Session
 
 
 def _seeds_itself(run: RunSpec) -> bool:
@@ -178,24 +161,24 @@ def _seeds_itself(run: RunSpec) -> bool:
 
 def train(
     run: RunSpec,
-    question: Question,
+    settings: Settings,
     inputs: Inputs,
     scratch: Path,
     gpu: int | None,
     progress: Progress | None,
-) -> Trained:
+) -> tuple[FinishedRun, Weights, Session]:
     """Train `run`, or continue it."""
+    start = time.monotonic()
     recorder, divergence = Recorder(), DivergenceWatch()
-    checks, best = EarlyChecks(question), _BestWeights(question)
+    checks, best = EarlyChecks(settings), _BestWeights(settings)
     # A checkpoint that did not follow the best weights cannot continue a run that must.
-    name = f"last-{digest(best_weights(question))}" if question.early_stopping else "last"
+    name = f"last-{digest(best_weights(settings))}" if settings.early_stopping else "last"
     checkpoint = EpochCheckpoint(scratch / f"{name}.ckpt", progress)
     callbacks: list[Callback] = [inputs, recorder, divergence, checks, checkpoint]
-    callbacks += [best] * question.early_stopping + [_DropoutOff()] * run.dropout_off
+    callbacks += [best] * settings.early_stopping
     callbacks += [] if _seeds_itself(run) else [SameBatches(run.seed)]
     session = Session(run, scratch, gpu, callbacks)
     built, diverged = session.built, False
-    checks.meet(built)
     try:
         # Scoring then meets the generators as `setup` did, so a random split comes out the same.
         with isolate_rng():
@@ -217,8 +200,8 @@ def train(
             raise
         diverged = True
     weights = {"last": None if diverged else _copy_weights(built.model)}
-    if question.early_stopping:
-        weights[best_weights(question)] = best.weights
+    if settings.early_stopping:
+        weights[best_weights(settings)] = best.weights
     finished = FinishedRun(
         seed=run.seed,
         config=run.config,
@@ -226,8 +209,10 @@ def train(
         diverged=diverged,
         device=built.trainer.strategy.root_device.type,
         history=recorder.history,
-        has_test=has_test(built),
+        has_test=has_test(built.trainer),
         has_validation=checks.has_validation,
         has_batch_norm=bool(session.trained_norms()),
+        seconds=time.monotonic() - start,
+        inputs=inputs.stamps(),
     )
-    return Trained(finished, weights, session)
+    return finished, weights, session

@@ -10,7 +10,7 @@ from pkgutil import resolve_name
 from typing import Any
 
 import lightning_sdr
-from lightning_sdr.experiments.records import Arm
+from lightning_sdr.experiments.run_spec import Arm
 from lightning_sdr.experiments.stored import Json
 from lightning_sdr.recipes.parser import METHODS
 from lightning_sdr.recipes.stacking import is_ours

@@ -2,9 +2,13 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, fields
-from typing import Any
+from dataclasses import KW_ONLY, dataclass, field, fields
+from pathlib import Path
+from typing import Any, Literal
 
+from lightning_sdr.experiments.metrics import Mode
+
+RoundingGrid = Literal["signed", "torchao"]
 Written = str | os.PathLike[str] | Mapping[str, Any]
 
 
@@ -80,6 +84,30 @@ class Options:
     threads: int | None = None
     slurm: bool | Mapping[str, Any] = False
     quiet: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(Options):
+    """The options once they are checked and filled in, and what follows from them.
+
+    `jobs` of 0 leaves the number to Slurm, and `slurm` is empty for runs on this machine.
+    """
+
+    name: str = ""
+    baseline: str = ""
+    mode: Mode = "max"
+    seeds: Sequence[int] = ()
+    output: Path = Path()
+    jobs: int = 0
+    threads: int = 1
+    slurm: Mapping[str, Any] = field(default_factory=dict)
+    gpus: Sequence[int] = ()
+    rounding_grid: RoundingGrid = "signed"
+    tuned: bool = False
+
+    @property
+    def needs_validation(self) -> bool:
+        return bool(self.tuned or self.titrate or self.early_stopping or self.validation_only)
 
 
 NAMES = [option.name for option in fields(Options)]
