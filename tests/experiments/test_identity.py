@@ -142,6 +142,8 @@ from lightning_sdr.experiments.plan.identity import Identifier
 class Kind(enum.Enum):
     WIDE = 1
 
+MIXED = {("a", 1), ("b", 2), ("c", 3), Kind.WIDE, torch.nn.ReLU, torch.nn.GELU}
+
 @dataclasses.dataclass
 class Sizes:
     width: int = 8
@@ -156,7 +158,7 @@ class Net(torch.nn.Linear):
 
     @torch.no_grad()
     def check(self, name):
-        return name in {"a", "b", "c", "d"} and points()
+        return name in {"a", "b", "c", "d"} | MIXED and points()
 
 identifier = Identifier()
 code, _ = identifier.identify(lambda layer=torch.nn.ReLU(), bias=torch.ones(2): Net())

@@ -75,6 +75,8 @@ def test_a_replaced_file_trains_again_and_an_unchanged_one_does_not(with_objects
     Path("notes.txt").write_text("Unrelated.")
     assert with_objects(data=data).directory == first.directory
     assert len(events("fit")) == 1
+    (record,) = Path("comparisons").rglob("run.json")
+    assert "pymp" not in record.read_text()  # Each worker has such a folder, for a moment.
     write(name, 3)
     second = with_objects(data=data)
     assert learned(first) != learned(second) == learned(with_objects(data=data, output="fresh"))

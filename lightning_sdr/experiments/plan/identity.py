@@ -80,15 +80,15 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._definitions: list[Any] = []
         self._current: object = None
 
-    def persistent_id(self, value: Any) -> bytes | None:
+    def persistent_id(self, value: Any) -> object:
         if type(value) is str or isinstance(value, PurePath):
             self.words.add(str(value))
             return repr(value).encode()
         if type(value) is list and (not value or id(value) in _logs):
             _empty_lists.append(value)
             return b"[]"
-        if type(value) in (set, frozenset) and all(type(item) is str for item in value):
-            return repr(sorted(value)).encode()
+        if type(value) in (set, frozenset):
+            return sorted(value, key=repr)
         if type(value) in (torch.Tensor, torch.nn.Parameter) and not value.is_meta:
             data = value.detach().cpu().to_dense().contiguous().view(-1).view(torch.uint8)
             self.hash.update(data.numpy().data)

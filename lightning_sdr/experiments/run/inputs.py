@@ -23,8 +23,15 @@ _LARGEST_HASHED = 2**26
 _MOST_FILES_APART = 20  # More in one folder are known by the folder.
 _MOST_ENTRIES_WALKED = 200_000  # A name may be that of a whole shared disk.
 _CODE = (".py", ".pyc", ".so", "__pycache__")
-_LIBRARY_PARTS = ("site-packages", "dist-packages", ".dist-info", "torchinductor_", ".triton")
-_SYSTEM = ("/proc/", "/sys/", f"{Path(os.__file__).parent}{os.sep}")
+_LIBRARY_PARTS = (
+    "site-packages",
+    "dist-packages",
+    ".dist-info",
+    "torchinductor_",
+    ".triton",
+    "pymp-",
+)
+_SYSTEM = ("/proc/", "/sys/", os.devnull, f"{Path(os.__file__).parent}{os.sep}")
 _OUR_FOLDERS = ("runs", "slurm")
 _watching: list["Inputs"] = []
 # The user's code may keep what it read for this process's next runs, which then open nothing.
