@@ -38,6 +38,11 @@ def test_a_methods_flags_reach_only_its_arms():
     assert {model(run)["learning_rate"] for run in runs} == {0.01}
 
 
+def test_a_rules_flag_reaches_the_arm_that_bits_add():
+    made = make_plan({"config": ["quickstart", "--weight_noise.rule.grid=torchao"], "bits": [3]})
+    assert made.settings.rounding_grid == "torchao"
+
+
 def test_a_recipe_brings_its_papers_arms():
     arms = plan("bn-comparison-cifar10")
     options = [(model(run)["batch_norm"], model(run)["dropout"]) for (run,) in arms.values()]

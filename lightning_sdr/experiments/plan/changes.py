@@ -9,6 +9,7 @@ from typing import Any
 
 from lightning_sdr._errors import RefusalError
 from lightning_sdr._names import is_a
+from lightning_sdr.recipes.stacking import METHOD_KEYS
 
 # A dotted key and its value. The key "config" stacks an overlay or a file.
 Change = tuple[str, Any]
@@ -72,6 +73,11 @@ def as_arguments(changes: Sequence[Change]) -> list[str]:
             ) from None
         arguments += ["--config", text] if key == "config" else [f"--{key}={text}"]
     return arguments
+
+
+def shared_arguments(changes: Sequence[Change]) -> list[str]:
+    """Return the arguments without the methods' flags, which mean something only in an arm."""
+    return as_arguments([one for one in changes if one[0].partition(".")[0] not in METHOD_KEYS])
 
 
 def check_grid_size(owner: str, size: int) -> None:

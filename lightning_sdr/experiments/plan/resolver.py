@@ -7,7 +7,13 @@ from typing import Any
 from lightning_sdr import Rounding, WeightNoiseCallback
 from lightning_sdr._errors import RefusalError
 from lightning_sdr.experiments.options import RoundingGrid
-from lightning_sdr.experiments.plan.changes import CALLBACK, Change, as_arguments, flatten
+from lightning_sdr.experiments.plan.changes import (
+    CALLBACK,
+    Change,
+    as_arguments,
+    flatten,
+    shared_arguments,
+)
 from lightning_sdr.experiments.plan.factories import take_objects
 from lightning_sdr.experiments.plan.identity import Identifier
 from lightning_sdr.experiments.plan.inspection import Inspection, inspect_model, is_pretrained
@@ -73,7 +79,7 @@ class Resolver:
     def __init__(self, base: list[Change], objects: Objects, group_size: int | None) -> None:
         if "seed_everything" in dict(base):
             raise RefusalError("compare seeds each run itself; give seeds, not seed_everything.")
-        stack = Stack(as_arguments(base))
+        stack = Stack(shared_arguments(base))
         self.overlays = stack.suited_overlays()
         self._defines_sdr = bool(stack.extras["overlays"].get("sdr"))
         self._group_size = group_size

@@ -14,7 +14,7 @@ from lightning_sdr._checks import check_choice, check_integer, check_number
 from lightning_sdr._errors import RefusalError
 from lightning_sdr.experiments.metrics import bare_name, known_mode
 from lightning_sdr.experiments.options import FILE_KEYS, NAMES, SWITCHES, Options, Settings
-from lightning_sdr.experiments.plan.changes import Change, as_arguments, parse_changes
+from lightning_sdr.experiments.plan.changes import Change, parse_changes, shared_arguments
 from lightning_sdr.experiments.stored import Json
 from lightning_sdr.recipes import describe
 from lightning_sdr.recipes.files import packaged_paths
@@ -141,11 +141,11 @@ def read_configs(config: object, more: list[Change]) -> tuple[list[Change], Json
     ]
     if not base:
         raise RefusalError("compare needs a config, such as --config quickstart, or a model.")
-    description = describe(as_arguments(base))
+    description = describe(shared_arguments(base))
     named = {"name": "comparison" if config is None else description.name}
     if beneath := parse_changes("compare.configs", description.compare.get("configs")):
         base = beneath + base
-        description = describe(as_arguments(base))
+        description = describe(shared_arguments(base))
     # They hold options only, and their paths mean nothing in advice that is read elsewhere.
     base = [change for change in base if change not in papers.values()]
     return base, named | _stated(_with_names_as_spelled(description.compare, base))
