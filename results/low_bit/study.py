@@ -15,6 +15,7 @@ import torch
 from scipy import stats
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import CosineAnnealingLR, LRScheduler
 
 from lightning_sdr import NoiseRule, WeightNoise
 
@@ -77,6 +78,9 @@ class Task(ABC):
     def optimizer(self, model: nn.Module, rate: float) -> Optimizer:
         return torch.optim.AdamW(model.parameters(), rate, fused=True)
 
+    def schedule(self, optimizer: Optimizer, steps: int) -> LRScheduler:
+        return CosineAnnealingLR(optimizer, steps)
+
     def calibrate(self, model: nn.Module) -> None:
         """Fit whatever depends on the deployed weights, from training data."""
         return
@@ -93,7 +97,7 @@ class Task(ABC):
             loss.backward()
 
         with method(model.get_submodule(self.part), optimizer, steps, seed) as step:
-            schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
+            schedule = self.schedule(optimizer, steps)
             for _ in range(steps):
                 optimizer.zero_grad()
                 step(backward)

@@ -1,0 +1,115 @@
+"""The `pretrained` recipe at 4 bits, as ONNX: python -m results.low_bit.resnet"""
+
+import csv
+import json
+import shutil
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+from PIL import Image
+
+from lightning_sdr import cli
+from results.low_bit.ledger import Figures, Ledger, megabytes
+from results.low_bit.study import SEEDS
+
+CIFAR = Path("data/cifar10")
+# Of each class.
+TRAIN, VALIDATION, TEST = 200, 50, 300
+FROZEN_SHARES = (0.25, 0.0)
+RULE = {"bits": 4, "group_size": 32, "grid": "signed", "scale_gradient": True}
+# Groups of 32 do not divide the first layer's three input channels.
+ROUNDING = {
+    "rule": {"class_path": "lightning_sdr.Rounding", "init_args": RULE},
+    "exclude": ["*backbone.conv1.*"],
+}
+ARMS = {
+    "Plain training": [],
+    "Rounding": ["--config", "rounding", "--config", json.dumps({"weight_noise": ROUNDING})],
+}
+ledger = Ledger("resnet")
+
+
+def command(*words: object) -> None:
+    cli.main(list(map(str, words)))
+
+
+def photos() -> Path:
+    if not (root := ledger.place("photos")).exists():
+        for kind in (CIFAR / "train").iterdir():
+            for at, file in enumerate(sorted(kind.iterdir())[: TRAIN + VALIDATION]):
+                folder = root / ("train" if at < TRAIN else "val") / kind.name
+                folder.mkdir(parents=True, exist_ok=True)
+                shutil.copy(file, folder)
+    return root
+
+
+def trained(arm: str, frozen_share: float, seed: int) -> Path:
+    root = ledger.place(arm, frozen_share, seed)
+    if not (root / "done").exists():
+        shutil.rmtree(root, ignore_errors=True)
+        flags = {
+            "data.root": photos(),
+            "data.image_size": 128,
+            "model.frozen_share": frozen_share,
+            "trainer.precision": "bf16-mixed",
+            "trainer.limit_val_batches": 0,
+            "trainer.enable_progress_bar": False,
+            "trainer.default_root_dir": root,
+            "seed_everything": seed,
+        }
+        options = [f"--{name}={value}" for name, value in flags.items()]
+        command("fit", "--config", "pretrained", *ARMS[arm], *options)
+        (root / "done").touch()
+    return next(root.glob("*/version_0"))
+
+
+def validation_error(arm: str, frozen_share: float) -> Figures:
+    run = trained(arm, frozen_share, SEEDS[0])
+    command("predict", run, photos() / "val", "--output", output := run / "validation.csv")
+    rows = csv.DictReader(output.read_text("utf-8").splitlines())
+    return {"score": 100 * np.mean([Path(row["path"]).parent.name != row["class"] for row in rows])}
+
+
+def tuned(arm: str, seed: int) -> Path:
+    def score(share: float) -> float:
+        key = f"validation | {arm} | frozen_share {share}"
+        return ledger.once(key, partial(validation_error, arm, share))["score"]
+
+    return trained(arm, min(FROZEN_SHARES, key=score), seed)
+
+
+def exported_figures(run: Path) -> Figures:
+    if not (file := run / "model.onnx").exists():
+        command("export", run, "--output", file)
+    about = json.loads(Path(f"{file}.json").read_text("utf-8"))
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    session = onnxruntime.InferenceSession(file, options)
+    side, size = about["shorter_side"], about["image_size"]
+    edge, resampling = round((side - size) / 2), Image.Resampling[about["interpolation"].upper()]
+
+    def pixels(path: Path) -> np.ndarray:
+        image = Image.open(path).convert("RGB").resize((side, side), resampling)
+        return np.asarray(image)[edge : edge + size, edge : edge + size].transpose(2, 0, 1)
+
+    wrong = []
+    for label, kind in enumerate(about["classes"]):
+        images = np.stack(
+            [pixels(path) for path in sorted((CIFAR / "test" / kind).iterdir())[:TEST]]
+        )
+        for batch in np.split(images, TEST // 50):
+            wrong += list(session.run(None, {"images": batch})[0].argmax(1) != label)
+    return {"error": 100 * np.mean(wrong), "megabytes": megabytes(file)}
+
+
+def test(seed: int) -> None:
+    for arm in ARMS:
+        ledger.test(arm, seed, lambda arm=arm: exported_figures(tuned(arm, seed)))
+
+
+if __name__ == "__main__":
+    for seed in SEEDS:
+        test(seed)
+    ledger.print_table("error", "megabytes")

@@ -1,0 +1,126 @@
+"""SmolLM2-135M on WikiText-2, against AutoRound: python -m results.low_bit.smollm"""
+
+import math
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from results.low_bit.ledger import Figures, megabytes
+from results.low_bit.shipped import EAGER, GROUP, ShippedTask, arm, signed
+from results.low_bit.study import SEEDS
+
+MODEL = "HuggingFaceTB/SmolLM2-135M"
+CONTEXT, BATCH, STEPS = 256, 2, 64
+VALIDATION_ROWS, TEST_ROWS = 16, 48
+
+
+class WikiText(ShippedTask):
+    name, part = "smollm", "model.layers"
+    further_steps, tries = STEPS, 2
+    first_rates = {None: 3e-4, 4: 3e-4, 3: 5e-4, 2: 1e-3}  # noqa: RUF012
+
+    @cached_property
+    def tokenizer(self):
+        return AutoTokenizer.from_pretrained(MODEL)
+
+    @cached_property
+    def splits(self) -> dict[str, Tensor]:
+        """Rows of tokens, evenly spaced. The validation file gives the training text too."""
+
+        def rows(file: str) -> Tensor:
+            text = Path(f"data/wikitext-2/{file}.txt").read_text("utf-8")
+            return torch.tensor(self.tokenizer(text).input_ids).unfold(0, CONTEXT, CONTEXT)
+
+        def spaced(rows: Tensor, count: int) -> Tensor:
+            return rows[:: len(rows) // count][:count]
+
+        known = rows("valid")
+        train, validation = known.tensor_split([len(known) * 8 // 10])
+        return {
+            "train": spaced(train, STEPS * BATCH),
+            "validation": spaced(validation, VALIDATION_ROWS),
+            "test": spaced(rows("test"), TEST_ROWS),
+        }
+
+    def new_model(self) -> nn.Module:
+        model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32, **EAGER)
+        model.model.embed_tokens.requires_grad_(False)
+        return model
+
+    def batches(self, seed: int) -> Iterator[Tensor]:
+        rows = self.splits["train"]
+        order = torch.randperm(len(rows), generator=torch.Generator().manual_seed(seed))
+        return iter(rows[order].split(BATCH))
+
+    def loss(self, model: nn.Module, batch: Tensor) -> Tensor:
+        return model(batch, labels=batch, use_cache=False).loss
+
+    def score(self, model: nn.Module, split: str) -> float:
+        losses = [self.loss(model, rows).item() for rows in self.splits[split].split(BATCH)]
+        return math.exp(sum(losses) / len(losses))
+
+    def auto_rounded(self, bits: int, seed: int, iterations: int) -> Path:
+        from auto_round import AutoRound
+
+        folder = self.ledger.place("AutoRound", iterations, bits, seed)
+        if not folder.exists():
+            tuner = AutoRound(
+                self.tuned(None, seed),
+                self.tokenizer,
+                scheme=f"W{bits}A16",
+                group_size=GROUP,
+                dataset=list(self.splits["train"].split(BATCH)),
+                nsamples=STEPS * BATCH,
+                seqlen=CONTEXT,
+                batch_size=BATCH,
+                iters=iterations,
+                seed=seed,
+                device_map="cpu",
+                enable_torch_compile=False,
+            )
+            tuner.quantize_and_save(str(folder), format="auto_round")
+        return next(folder.rglob("config.json")).parent
+
+    @torch.no_grad()
+    def loaded_figures(self, folder: Path) -> Figures:
+        model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+        size = megabytes(*folder.glob("*.safetensors"))
+        return {"perplexity": self.score(model, "test"), "megabytes": size}
+
+    def test_unrounded(self, seed: int) -> None:
+        def figures() -> Figures:
+            with self.saved(self.tuned(None, seed).bfloat16(), None) as folder:
+                return self.loaded_figures(folder)
+
+        self.ledger.test(f"{arm(None)}, bfloat16", seed, figures)
+
+    def test_ours(self, bits: int, seed: int) -> None:
+        def figures() -> Figures:
+            model = self.tuned(bits, seed)
+            # Frozen, so this loses nothing; AutoRound stores them in bfloat16 too.
+            model.model.embed_tokens.bfloat16()
+            with self.saved(model, signed(bits)) as folder:
+                return self.loaded_figures(folder)
+
+        self.ledger.test(arm(bits), seed, figures)
+
+    def test_auto_round(self, bits: int, seed: int, iterations: int = STEPS) -> None:
+        self.ledger.test(
+            f"AutoRound, {bits} bits, {iterations} iterations",
+            seed,
+            lambda: self.loaded_figures(self.auto_rounded(bits, seed, iterations)),
+        )
+
+
+if __name__ == "__main__":
+    task = WikiText()
+    for seed in SEEDS:
+        task.test_unrounded(seed)
+        for bits in (4, 3, 2):
+            task.test_ours(bits, seed)
+            task.test_auto_round(bits, seed)
+    task.ledger.print_table("perplexity", "megabytes")
