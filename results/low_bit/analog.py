@@ -59,7 +59,7 @@ def main() -> None:
     settings = {
         PLAIN: study.at_each_rate(task, study.plain),
         PEER: {f"ratio {ratio}": (peer(ratio), RATE) for ratio in RATIOS},
-        "AnalogNoise": {f"ratio {r}": (study.ours(AnalogNoise(r)), RATE) for r in RATIOS},
+        "AnalogNoise": {f"ratio {r}": (study.ours(AnalogNoise(r, clip=2.5)), RATE) for r in RATIOS},
     }
     ways = {name: Way(own, [PCM], [EXACT, PCM]) for name, own in settings.items()}
     scores = study.test_scores("analog", task, ways, score)
