@@ -27,7 +27,7 @@ def errors(data, seed, folder):
     def train(settle_batches, ckpt_path=None):
         seed_everything(seed, verbose=False)
         model = LitSmallConvNet(learning_rate=0.1, weight_decay=0.001, channels_last=True)
-        noise = StochasticDeltaRule(noise_ratio=0.3, settle_batches=settle_batches)
+        noise = StochasticDeltaRule(noise_ratio=0.3, max_ratio=None, settle_batches=settle_batches)
         saver = ModelCheckpoint(folder, "before", every_n_epochs=EPOCHS - 1)
         trainer = Trainer(max_epochs=EPOCHS, callbacks=[noise, saver], **QUIET)
         trainer.fit(model, data, ckpt_path=ckpt_path)

@@ -15,4 +15,5 @@ compare:
     rising:
       - sdr-sustained
       - sdr.ramp_epochs: 60
+        sdr.max_ratio: null
       - grid: {sdr.noise_ratio: [0.05, 0.1, 0.2]}

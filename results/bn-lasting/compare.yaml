@@ -1,5 +1,5 @@
 # Lasting noise that rises over the whole run, against bn-full's control and its best arm.
-# Those two share bn-full's runs, which are in bfloat16; bn-precision checks what that changes.
+# Those two share bn-full's runs, which are in bfloat16.
 compare:
   name: bn-lasting
   configs:
@@ -22,4 +22,5 @@ compare:
     rising:
       - sdr-sustained
       - sdr.ramp_epochs: 60
+        sdr.max_ratio: null
         sdr.noise_ratio: 0.1  # chosen by bn-lasting-tuning

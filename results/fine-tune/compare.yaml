@@ -17,6 +17,6 @@ compare:
   arms:
     none: []
     dropout: [{model.dropout: 0.3}]
-    sdr: [sdr]
-    noise-ratio: [sdr-sustained, {sdr.noise_ratio: 0.1, sdr.sigma_init: 0.0}]
+    sdr: [sdr, {sdr.sigma_init: half_xavier, sdr.max_ratio: null}]
+    noise-ratio: [sdr-sustained, {sdr.noise_ratio: 0.1, sdr.sigma_init: 0.0, sdr.max_ratio: null}]
   grid: {model.learning_rate: [0.0005, 0.0015]}

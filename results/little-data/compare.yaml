@@ -25,7 +25,9 @@ compare:
       - grid: {model.dropout: [0.2, 0.4, 0.6]}
     sdr:
       - sdr
+      - {sdr.sigma_init: half_xavier, sdr.max_ratio: null}
       - grid: {model.weight_decay: [0.0005, 0.005, 0.02]}
     noise-ratio:
       - sdr-sustained
+      - sdr.max_ratio: null
       - grid: {sdr.noise_ratio: [0.3, 0.45, 0.6]}

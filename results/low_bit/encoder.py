@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import cached_property, partial
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -24,8 +25,8 @@ def embed(model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor]:
 
 class Encoder(ShippedTask):
     name, part = "encoder", "encoder"
-    further_steps, tries = 2 * EPOCH, 2
-    first_rates = {4: 5e-5, 2: 3e-4}  # noqa: RUF012
+    further_steps = 2 * EPOCH
+    arm_rates: ClassVar = {4: (5e-5,), 2: (5e-4,)}
 
     @cached_property
     def splits(self) -> dict[str, list[Batch]]:

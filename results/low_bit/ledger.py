@@ -1,7 +1,6 @@
 """Keeps each figure as it comes, so that a study can stop, go on, or run in several processes."""
 
 import json
-import math
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -40,24 +39,16 @@ class Ledger:
                 draft.replace(self.path)
         return self.read()[key]
 
-    def best_rate(
-        self, arm: str, first: float, tries: int, validate: Callable[[float], float]
+    def best(
+        self, arm: str, name: str, values: Sequence[float], validate: Callable[[float], float]
     ) -> float:
-        """Try `first`, three times that, and then a further factor of three beside the best."""
+        """Return the value of the setting `name` that has the lowest validation score."""
 
-        def score(power: int) -> float:
-            key = f"validation | {arm} | rate {rate(power):g}"
-            found = self.once(key, lambda: {"score": validate(rate(power))})["score"]
-            return math.inf if math.isnan(found) else found
+        def score(value: float) -> float:
+            key = f"validation | {arm} | {name} {value:g}"
+            return self.once(key, lambda: {"score": validate(value)})["score"]
 
-        def rate(power: int) -> float:
-            return float(f"{first * 3.0**power:.2g}")
-
-        powers = [0, 1]
-        while len(powers) < tries:
-            low, high = min(powers), max(powers)
-            powers.append(low - 1 if score(low) < score(high) else high + 1)
-        return rate(min(powers, key=score))
+        return min(values, key=score)
 
     def test(self, arm: str, seed: int, measure: Callable[[], Figures]) -> Figures:
         return self.once(f"test | {arm} | seed {seed}", measure)

@@ -17,7 +17,7 @@ from results.low_bit.study import SEEDS
 CIFAR = Path("data/cifar10")
 # Of each class.
 TRAIN, VALIDATION, TEST = 200, 50, 300
-FROZEN_SHARES = (0.25, 0.0)
+FROZEN_SHARES = (0.25,)
 RULE = {"bits": 4, "group_size": 32, "grid": "signed", "scale_gradient": True}
 # Groups of 32 do not divide the first layer's three input channels.
 ROUNDING = {
@@ -45,39 +45,38 @@ def photos() -> Path:
     return root
 
 
-def trained(arm: str, frozen_share: float, seed: int) -> Path:
-    root = ledger.place(arm, frozen_share, seed)
+def fitted(root: Path, arm: str, own_flags: dict[str, object]) -> Path:
     if not (root / "done").exists():
         shutil.rmtree(root, ignore_errors=True)
         flags = {
             "data.root": photos(),
             "data.image_size": 128,
-            "model.frozen_share": frozen_share,
             "trainer.precision": "bf16-mixed",
             "trainer.limit_val_batches": 0,
             "trainer.enable_progress_bar": False,
             "trainer.default_root_dir": root,
-            "seed_everything": seed,
-        }
+        } | own_flags
         options = [f"--{name}={value}" for name, value in flags.items()]
         command("fit", "--config", "pretrained", *ARMS[arm], *options)
         (root / "done").touch()
     return next(root.glob("*/version_0"))
 
 
-def validation_error(arm: str, frozen_share: float) -> Figures:
+def trained(arm: str, frozen_share: float, seed: int) -> Path:
+    flags = {"model.frozen_share": frozen_share, "seed_everything": seed}
+    return fitted(ledger.place(arm, frozen_share, seed), arm, flags)
+
+
+def validation_error(arm: str, frozen_share: float) -> float:
     run = trained(arm, frozen_share, SEEDS[0])
     command("predict", run, photos() / "val", "--output", output := run / "validation.csv")
     rows = csv.DictReader(output.read_text("utf-8").splitlines())
-    return {"score": 100 * np.mean([Path(row["path"]).parent.name != row["class"] for row in rows])}
+    return 100 * np.mean([Path(row["path"]).parent.name != row["class"] for row in rows])
 
 
 def tuned(arm: str, seed: int) -> Path:
-    def score(share: float) -> float:
-        key = f"validation | {arm} | frozen_share {share}"
-        return ledger.once(key, partial(validation_error, arm, share))["score"]
-
-    return trained(arm, min(FROZEN_SHARES, key=score), seed)
+    share = ledger.best(arm, "frozen_share", FROZEN_SHARES, partial(validation_error, arm))
+    return trained(arm, share, seed)
 
 
 def exported_figures(run: Path) -> Figures:
@@ -104,7 +103,15 @@ def exported_figures(run: Path) -> Figures:
     return {"error": 100 * np.mean(wrong), "megabytes": megabytes(file)}
 
 
+def rounded_afterwards(seed: int) -> Path:
+    """One step too small to move a weight gives the plain model a run that `export` rounds."""
+    flags = {"model.learning_rate": 1e-20, "trainer.max_steps": 1}
+    start = {"start_from": tuned("Plain training", seed)}
+    return fitted(ledger.place("afterwards", seed), "Rounding", flags | start)
+
+
 def test(seed: int) -> None:
+    ledger.test("Rounded afterwards", seed, lambda: exported_figures(rounded_afterwards(seed)))
     for arm in ARMS:
         ledger.test(arm, seed, lambda arm=arm: exported_figures(tuned(arm, seed)))
 

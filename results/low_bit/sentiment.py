@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Iterator
 from functools import cached_property, partial
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -18,8 +19,8 @@ from results.low_bit.study import SEEDS
 class Sentiment(ShippedTask):
     name, part = "sentiment", "bert.encoder"
     first_steps, first_rate = EPOCH, 1e-4
-    further_steps, tries = 3 * EPOCH, 2
-    first_rates = {None: 2e-5, 2: 1e-4}  # noqa: RUF012
+    further_steps = 2 * EPOCH
+    arm_rates: ClassVar = {None: (2e-5,), 2: (2e-4,)}
 
     @cached_property
     def splits(self) -> dict[str, list[Batch]]:

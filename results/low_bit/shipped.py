@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import ClassVar
 
 import torch
 from torch import nn
@@ -37,12 +38,10 @@ class ShippedTask(Task):
     """A task whose models are scored after they are saved and loaded again.
 
     Attributes:
-        first_rates: For each arm, the learning rate at which its search begins.
-        tries: How many learning rates each arm tries.
+        arm_rates: The learning rates that each arm tries, on the first seed.
     """
 
-    first_rates: dict[Bits, float]
-    tries: int
+    arm_rates: ClassVar[dict[Bits, tuple[float, ...]]]
     bfloat16 = True
 
     @cached_property
@@ -76,7 +75,7 @@ class ShippedTask(Task):
             with torch.no_grad(), torch.autocast("cpu"):
                 return self.score(model, "validation")
 
-        return self.ledger.best_rate(arm(bits), self.first_rates[bits], self.tries, validate)
+        return self.ledger.best(arm(bits), "rate", self.arm_rates[bits], validate)
 
     def tuned(self, bits: Bits, seed: int) -> nn.Module:
         return self.trained(bits, self.rate(bits), seed)

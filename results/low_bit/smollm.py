@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -20,8 +21,8 @@ VALIDATION_ROWS, TEST_ROWS = 16, 48
 
 class WikiText(ShippedTask):
     name, part = "smollm", "model.layers"
-    further_steps, tries = STEPS, 2
-    first_rates = {None: 3e-4, 4: 3e-4, 3: 5e-4, 2: 1e-3}  # noqa: RUF012
+    further_steps = STEPS
+    arm_rates: ClassVar = {None: (3e-4, 9e-4), 4: (3e-4,), 3: (4e-4,), 2: (1e-3,)}
 
     @cached_property
     def tokenizer(self):
@@ -87,7 +88,7 @@ class WikiText(ShippedTask):
 
     @torch.no_grad()
     def loaded_figures(self, folder: Path) -> Figures:
-        model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+        model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16, **EAGER)
         size = megabytes(*folder.glob("*.safetensors"))
         return {"perplexity": self.score(model, "test"), "megabytes": size}
 

@@ -1,4 +1,5 @@
-# The same task as results/clean, scored with rounded and with noisy weights.
+# A small convnet on 4,000 augmented CIFAR-10 images, scored with rounded and with noisy weights.
+# The stored scores at 4 and 3 bits are on a symmetric grid; a new run scores on the signed one.
 compare:
   name: rounding
   configs:
@@ -28,8 +29,10 @@ compare:
       - grid: {model.dropout: [0.05, 0.1]}
     sdr:
       - sdr
+      - {sdr.sigma_init: half_xavier, sdr.max_ratio: null}
       - grid: {model.weight_decay: [0.001, 0.003]}
     noise-ratio:
       - sdr-sustained
+      - sdr.max_ratio: null
       - {sdr.noise_ratio: 0.3, sdr.ramp_epochs: 60}
       - grid: {model.weight_decay: [0.001, 0.003]}

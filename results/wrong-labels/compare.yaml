@@ -17,9 +17,11 @@ compare:
       - grid: {model.weight_decay: [0.0005, 0.005], model.dropout: [0.3, 0.6]}
     sdr:
       - sdr
+      - {sdr.sigma_init: half_xavier, sdr.max_ratio: null}
       - grid: {model.weight_decay: [0.005, 0.015], sdr.zeta: [0.7, 0.999]}
     noise-ratio:
       - sdr-sustained
+      - sdr.max_ratio: null
       - grid: {model.weight_decay: [0.0005, 0.005], sdr.noise_ratio: [0.7, 1.0]}
     ivon:
       - model: benchmarks.ivon_mlp.IvonMLP
