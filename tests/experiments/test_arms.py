@@ -168,6 +168,8 @@ def test_each_of_the_users_gpus_gets_a_process_and_the_batch_size_is_mentioned(
     assert any("accumulate_grad_batches" in note for note in notes) == (len(gpus) > 1)
     with pytest.raises(ValueError, match=r"trainer.devices: .*\[0, 1, 2, 3\]"):
         place(Settings(), {"accelerator": "gpu", "devices": [4]}, notes)
+    with pytest.raises(ValueError, match="from 1 to 256"):
+        place(Settings(), {"accelerator": "gpu", "devices": 10**12}, notes)
 
 
 def test_an_arms_grid_multiplies_the_shared_one():

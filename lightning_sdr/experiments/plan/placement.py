@@ -14,6 +14,7 @@ from lightning_sdr._errors import RefusalError
 from lightning_sdr.experiments.options import Settings
 from lightning_sdr.experiments.stored import Json
 
+_MOST_DEVICES = 256
 _GPU = ("gpu", "cuda")
 _ALL_DEVICES = ("auto", -1, "-1", None)
 _ONE_DEVICE = (1, "1", [0], "0,")
@@ -64,6 +65,8 @@ def _slurm(settings: Settings, accelerator: object) -> Json:
 
 
 def _gpus(devices: int | str | list[int]) -> list[int]:
+    if str(devices).isdecimal():
+        check_integer("trainer.devices", int(str(devices)), 1, _MOST_DEVICES)
     try:
         return CUDAAccelerator.parse_devices(-1 if devices in _ALL_DEVICES else devices) or []
     except (MisconfigurationException, TypeError, ValueError) as error:
