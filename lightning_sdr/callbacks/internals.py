@@ -8,6 +8,7 @@ from lightning.pytorch import Callback, LightningDataModule, LightningModule, Tr
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.core.mixins.hparams_mixin import _given_hyperparameters_context
 from lightning.pytorch.utilities.model_helpers import _restricted_classmethod
+from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_sdr._versions import is_older
@@ -85,6 +86,15 @@ def does_nothing(closure: object) -> bool:
     """Whether this is the closure that Lightning makes up for a plain `optimizer.step()`."""
     inner = getattr(closure, "args", ())[-1:]
     return [getattr(function, "__name__", "") for function in inner] == ["do_nothing_closure"]
+
+
+def scale_left_in_gradients(trainer: Trainer, optimizer: Optimizer) -> float | Tensor:
+    """Lightning leaves a fused optimiser's gradients scaled. `get_scale` would wait for a GPU."""
+    scaler = getattr(trainer.precision_plugin, "scaler", None)
+    if scaler is None or not getattr(optimizer, "_step_supports_amp_scaling", False):
+        return 1.0
+    scale: Tensor | None = scaler._get_scale_async()
+    return 1.0 if scale is None else scale
 
 
 def logger_step(trainer: Trainer) -> int:

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 from torch.optim import Optimizer
@@ -237,14 +236,9 @@ class StepGuard(PortableCallback):
         self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer
     ) -> None:
         stepper = self._identify(optimizer)
-        scaler = getattr(trainer.precision_plugin, "scaler", None)
-        scale: float | Tensor = 1.0
-        if scaler is not None and getattr(optimizer, "_step_supports_amp_scaling", False):
-            # Lightning leaves a fused optimiser's gradients scaled. get_scale() would synchronise.
-            scale = scaler.scale(torch.ones((), dtype=torch.float32, device=pl_module.device))
         for step in self._steps:
             step.end_backward(stepper.ids)
-        self._count(stepper, scale)
+        self._count(stepper, internals.scale_left_in_gradients(trainer, optimizer))
 
     def _end_batch(self, *_: Any, **__: Any) -> None:
         if self._in_batch:

@@ -58,6 +58,8 @@ class Bank:
         if addresses != self._addresses:
             self._live = self.presenter.weights([part.detach() for part in parts])
             self._checksums, self._addresses = Checksums(self._live), addresses
+            kinds = {(part.device, part.dtype) for part in parts}
+            self._as_kept = not self.kind.wrapped and kinds == {(self.kind.device, self.kind.dtype)}
         return self._live
 
     def means(self) -> Weights:
@@ -66,7 +68,7 @@ class Bank:
     def _plain(self) -> tuple[list[Tensor], Checksums]:
         """Return the live values as plain tensors like the kept ones, and their checksums."""
         tensors, kind = self.live().tensors, self.kind
-        if not kind.wrapped and (tensors[0].device, tensors[0].dtype) == (kind.device, kind.dtype):
+        if self._as_kept:
             return tensors, self._checksums
         tensors = [plain_copy(tensor).to(kind.device, kind.dtype) for tensor in tensors]
         return tensors, Checksums(self.presenter.weights(tensors))
@@ -121,6 +123,7 @@ class Bank:
                 self.kept[at].copy_(torch.where(written[at] == drawn, mean, moved))
         self._draw = draw
         self._absorbed.update(changed)
+        self.live().forget_memos()
 
     def take_absorbed(self) -> set[int]:
         """Return the positions whose draw was changed since this was last called."""

@@ -20,7 +20,10 @@ def adapters(model: nn.Module) -> tuple[dict[int, nn.Module], set[int]]:
         if is_a(layer, "LoraLayer"):
             base = layer.get_base_layer()
             weight = getattr(base, "weight", None)
-            if getattr(layer, "lora_variant", None) or tied.count(id(weight)) != 1:
+            variant = getattr(layer, "lora_variant", None) or any(
+                getattr(layer, "use_dora", {}).values()
+            )
+            if variant or tied.count(id(weight)) != 1:
                 raise RefusalError(
                     f"merge_lora needs plain LoRA on a weight of its own, but {path!r} is a "
                     "variant such as DoRA, is tied, or has no `weight`; leave it out of "

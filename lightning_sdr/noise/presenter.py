@@ -134,7 +134,7 @@ class Presenter:
         else:
             sizes = norms(sources)  # A mask may be set at any time, so this waits for the device.
             limit, read = mask_size(weights.dtype), sizes.tolist() if is_real(sizes) else []
-            odd = [at for at, size in enumerate(read) if not size < limit]
+            odd = [at for at, size in enumerate(read) if not size < limit / 2]
         found = {at: masks(sources[at]) for at in odd}
         shown = [t.masked_fill(found[at], 0) if at in found else t for at, t in enumerate(sources)]
         yield Weights(shown, weights.contexts, weights.shared_by, weights.again) if odd else weights

@@ -65,6 +65,11 @@ class Weights:
             self._packed[shape_of] = pack(self.tensors, [shape_of(*pair) for pair in self])
         return self._packed[shape_of]
 
+    def forget_memos(self) -> None:
+        """Call it when the weights have changed since the rule last saw them."""
+        for chunk in (chunk for chunks in self._packed.values() for chunk in chunks):
+            chunk.memo = ()
+
     def rms(self, factor: float) -> list[Tensor]:
         """Return that multiple of each whole tensor's root mean square, in float32."""
         sizes = norms(self.tensors).float()

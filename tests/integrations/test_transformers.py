@@ -15,7 +15,7 @@ from transformers.training_args import OptimizerNames
 import lightning_sdr
 from lightning_sdr import AbsoluteNoise, AnalogNoise, DeltaRule, RelativeNoise, Rounding
 from lightning_sdr.integrations.transformers import WeightNoiseCallback
-from tests.helpers import assert_same, run_two_processes, snapshot
+from tests.helpers import assert_same, needs, run_two_processes, snapshot
 from tests.integrations.support import ROWS, WEIGHT, Watching, bert, make_trainer
 from tests.noise.support import by_torchao
 from tests.rules import RULES
@@ -178,6 +178,7 @@ def test_batch_norm_gets_noise_free_batches_at_the_end():
     assert quiet == [False] * 9 + [True] * 3
 
 
+@needs("transformers", "5")  # Earlier ones drop that window.
 def test_batch_norm_settles_when_an_epochs_last_window_is_short():
     model = bert()
     model.dropout = torch.nn.BatchNorm1d(8)

@@ -227,3 +227,33 @@ def test_steps_of_just_the_size_of_a_two_point_noise_prove_no_copy():
     with noise.sampled():
         pass
     assert torch.equal(model.weight, stepped)
+
+
+def test_one_parameter_may_change_its_dtype_during_a_draw():
+    model = network()
+    noise, means = WeightNoise(model, rule=RelativeNoise(0.3)), snapshot(model.named_parameters())
+    with noise.sampled():
+        model[2].double()
+    assert_same(model.float().named_parameters(), means)
+
+
+def test_the_gradient_through_a_scale_follows_a_write_to_the_largest_weight():
+    slope, gradients = torch.randn(4, 8), []
+    for inside in (False, True):
+        torch.manual_seed(0)
+        layer = nn.Linear(8, 4, bias=False)
+        noise = WeightNoise(layer, rule=Rounding(3, scale_gradient=True))
+        layer.weight.data[0, 0] += 2.0 * (not inside)
+        with noise.sampled():
+            layer.weight.data[0, 0] += 2.0 * inside
+            (layer.weight * slope).sum().backward()
+        noise.update()
+        gradients.append(layer.weight.grad)
+    torch.testing.assert_close(*gradients)
+
+
+def test_a_mask_that_bfloat16_rounds_down_is_still_one():
+    model = nn.Linear(8, 8, bias=False).bfloat16()
+    model.weight.data[0, 0] = -1e9
+    with WeightNoise(model, rule=RelativeNoise(0.1)).sampled():
+        assert model.weight.flatten()[1:].abs().max() < 1
