@@ -79,7 +79,8 @@ def test_the_runtime_computes_the_rounded_model_from_integers(
     uneven = "convolutions.[02].*" if group_size else None
     content = exported(Layers(), rule, torch.randn(2, 16, 6, 6), dtype, exclude=uneven)
     model = onnx.load_from_string(content)
-    onnx.checker.check_model(model, full_check=True)
+    # The exporter of torch 2.5 declares wrong shapes for some of its own nodes.
+    onnx.checker.check_model(model, full_check=not is_older("torch", "2.6"))
     types = {tensor.name: tensor.data_type for tensor in model.graph.initializer}
     sources = [node.input[0] for node in model.graph.node if node.op_type == "DequantizeLinear"]
     assert len(sources) >= (4 if group_size else 6)
