@@ -65,7 +65,6 @@ nav:
       - Reproduce the papers: papers.md
       - Examples: examples.md
   - Reference:
-      - glossary.md
       - Python API: api.md
       - command-line.md
       - Options and reports of compare: compare-reference.md

@@ -27,6 +27,14 @@ def masks(tensor: Tensor) -> Tensor:
     return (tensor.abs() < mask_size(tensor.dtype)).logical_not_()
 
 
+def _with_masks(tensors: list[Tensor]) -> list[int]:
+    """Return the positions of those that may have masks. This waits for the device."""
+    sizes, limit = norms(tensors), mask_size(tensors[0].dtype) / 2
+    return [
+        at for at, size in enumerate(sizes.tolist() if is_real(sizes) else ()) if not size < limit
+    ]
+
+
 def plain_copy(tensor: Tensor) -> Tensor:
     return torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
 
@@ -100,10 +108,12 @@ class Presenter:
             slot.started = slot.on_shards = False
         context.padding_row = slot.padding_row
         if not slot.started and self._rule.uses("initial_state"):
-            whole = plain_copy(shards.gathered(parameter.detach()))
+            whole = shards.gathered(parameter.detach())
+            whole = plain_copy(whole) if self._kind.wrapped else whole
+            if _with_masks([whole]):
+                whole = whole.masked_fill(masks(whole), 0)
             with seeded_for_all_processes("state", whole, context):
-                first = self._rule.initial_state(whole.masked_fill_(masks(whole), 0), context)
-            context.state = dict(first)
+                context.state = dict(self._rule.initial_state(whole, context))
         slot.started = True
         context.state = {key: value.to(parameter.device) for key, value in context.state.items()}
         if on_shards and not slot.on_shards:
@@ -132,9 +142,7 @@ class Presenter:
             if adapter is not None and merged:
                 sources[0] += (delta := lora.delta(adapter))
         else:
-            sizes = norms(sources)  # A mask may be set at any time, so this waits for the device.
-            limit, read = mask_size(weights.dtype), sizes.tolist() if is_real(sizes) else []
-            odd = [at for at, size in enumerate(read) if not size < limit / 2]
+            odd = _with_masks(sources)  # One may be set at any time.
         found = {at: masks(sources[at]) for at in odd}
         shown = [t.masked_fill(found[at], 0) if at in found else t for at, t in enumerate(sources)]
         yield Weights(shown, weights.contexts, weights.shared_by, weights.again) if odd else weights
