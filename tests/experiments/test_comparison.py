@@ -62,6 +62,7 @@ def test_default_arms_share_weights_and_batches_and_only_two_keep_dropout(regres
     )
 
 
+@pytest.mark.slow
 def test_a_planted_gain_and_loss_get_their_verdicts_against_either_baseline(regress, events):
     options = {"arms": {"slow": {"model.lr": 1e-5}, "fast": []}, "seeds": 3}
     first = regress(**options)
@@ -90,6 +91,7 @@ def test_arms_that_equal_the_control_are_named_and_not_run(regress, events):
     assert len(events("fit")) == 3
 
 
+@pytest.mark.slow
 def test_tuning_picks_on_validation_and_only_then_reads_test_data_for_the_choice(regress, events):
     done = regress(grid={"model.lr": [1e6, 1e-5, 0.05]}, seeds=2)
     (arm,) = done.results["arms"]
@@ -116,6 +118,7 @@ def test_a_diverged_arm_is_shown_as_such(regress):
     json.loads((done.directory / "results.json").read_text(), parse_constant=pytest.fail)
 
 
+@pytest.mark.slow
 def test_titration_finds_the_fewest_epochs_that_reach_the_baseline(regress, events):
     done = regress(arms={"slow": {"model.lr": 1e-4}, "fast": []}, titrate=[2, 1])
     assert [arm["titration"]["fewest"] for arm in done.results["arms"]] == [3, 1]

@@ -83,6 +83,7 @@ def test_a_replaced_file_trains_again_and_an_unchanged_one_does_not(with_objects
     assert second.directory != first.directory
 
 
+@pytest.mark.slow
 def test_a_file_that_is_read_once_and_kept_counts_for_the_later_runs_too(with_objects):
     read = functools.cache(lambda: np.loadtxt(f"part-{1}.txt"))
     options = {"data": lambda: loaders(read()), "seeds": 2}
@@ -134,6 +135,7 @@ def test_an_interrupted_run_does_not_continue_on_other_data(with_objects, events
     assert [epoch for _, epoch in events("epoch")] == [0, 1, 0, 1]
 
 
+@pytest.mark.slow
 def test_a_file_that_is_replaced_during_a_comparison_is_named_and_caught_up_with(with_objects):
     name, data = WAYS_TO_READ["opened"]
 

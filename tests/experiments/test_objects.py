@@ -20,6 +20,7 @@ from lightning_sdr.experiments.plan.planning import make_plan
 from tests.experiments.own_code import Points, Regressor, Sums, Walker
 
 
+@pytest.mark.slow
 def test_each_factory_is_called_once_a_run_after_seeding_and_dropout_stays_on(with_objects, events):
     seeds = []
 
@@ -50,6 +51,7 @@ def test_each_run_gets_a_fresh_copy_of_its_callbacks(with_objects):
     assert epochs == [1, 2, 1, 2]
 
 
+@pytest.mark.slow
 def test_the_advised_lines_make_the_arms_callback_again(with_objects):
     noise = WeightNoiseCallback(RelativeNoise(0.25), exclude="*.bias")
     done = with_objects(
@@ -101,6 +103,7 @@ def test_a_warning_that_every_run_repeats_is_shown_once(with_objects):
     assert len(shown) == 1
 
 
+@pytest.mark.slow
 def test_noise_among_the_trainers_callbacks_becomes_an_arm(with_objects, regress, events):
     task = {"metric": "error", "arms": {"none": []}}
     with_objects(model=Walker, data=None, trainer={"callbacks": StochasticDeltaRule()}, **task)

@@ -45,6 +45,7 @@ def test_a_changed_config_neither_reuses_nor_overwrites(regress, events):
     assert {path: path.read_bytes() for path in before} == before
 
 
+@pytest.mark.slow
 def test_scores_taken_later_equal_those_taken_at_once(regress):
     task, asked = {"model.batch_norm": True}, {"weight_noise": [0.3], "noise_draws": 1}
     regress(task)

@@ -82,8 +82,10 @@ def _with_subfolders(name: str) -> Iterator[str]:
         folders[:] = [one for one in sorted(folders) if left > 0 and not one.startswith(".")]
 
 
-def _searched_for_modules() -> set[Path]:
-    return {Path(folder).absolute() for folder in [*sys.path, *sys.path_importer_cache]}
+def _is_searched_for_modules(folder: Path) -> bool:
+    return str(folder) in sys.path_importer_cache or any(
+        folder == Path(p).absolute() for p in sys.path
+    )
 
 
 def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
@@ -92,7 +94,7 @@ def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
     if isinstance(path := arguments[0] or ".", int):
         return
     name = os.path.normpath(os.fsdecode(path))
-    if event == "os.listdir" and Path(name).absolute() in _searched_for_modules():
+    if event == "os.listdir" and _is_searched_for_modules(Path(name).absolute()):
         return
     writes = event == "open" and arguments[2] & (os.O_WRONLY | os.O_CREAT)
     for inputs in _watching:
