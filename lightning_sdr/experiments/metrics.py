@@ -54,7 +54,7 @@ def require(metric: str, logged: Collection[str], split: str) -> None:
         names = ", ".join(map(repr, logged)) or "nothing"
         raise RefusalError(
             f"metric {metric!r} is not logged on {split} data, where the model logs {names}; "
-            f"name one of them with --metric, or log it in {split}_step."
+            f"name one of them as the metric, or log it in {split}_step."
         )
 
 
