@@ -44,9 +44,8 @@ class Sentiment(ShippedTask):
         wrong = torch.cat([model(**b).logits.argmax(1) != b["labels"] for b in self.splits[split]])
         return 100 * int(wrong.sum()) / len(wrong)
 
-    @torch.no_grad()
     def figures(self, bits: Bits, rule: Rounding | None, seed: int) -> Figures:
-        with self.saved(self.tuned(bits, seed), rule) as folder:
+        with self.saved(self.tuned(bits, seed), rule) as folder, torch.no_grad():
             error = self.score(AutoModelForSequenceClassification.from_pretrained(folder), "test")
             return {"error": error, "megabytes": megabytes(*folder.glob("*.safetensors"))}
 

@@ -22,7 +22,7 @@ VALIDATION_ROWS, TEST_ROWS = 16, 48
 class WikiText(ShippedTask):
     name, part = "smollm", "model.layers"
     further_steps = STEPS
-    arm_rates: ClassVar = {None: (3e-4, 9e-4), 4: (3e-4,), 3: (4e-4,), 2: (1e-3,)}
+    arm_rates: ClassVar = {None: (3e-4, 9e-4), 4: (3e-4, 9e-4), 3: (5e-4, 1.5e-3), 2: (1e-3, 3e-3)}
 
     @cached_property
     def tokenizer(self):
