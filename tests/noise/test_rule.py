@@ -1,4 +1,6 @@
+import inspect
 import math
+import re
 
 import pytest
 import torch
@@ -122,3 +124,8 @@ def test_the_ratio_rises_along_a_cosine_from_a_tenth():
         noise.update(epoch=epoch)
         ratios.append((rms(noise.sigma["weight"]) / rms(model.weight)).item())
     assert ratios == pytest.approx([0.2, 0.65, 1.1, 2, 2], rel=1e-5)
+
+
+def test_the_callback_describes_each_of_its_arguments_and_no_other():
+    described = re.findall(r"^ {4}(\w+): ", StochasticDeltaRule.__doc__, re.MULTILINE)
+    assert described == list(inspect.signature(StochasticDeltaRule).parameters)
