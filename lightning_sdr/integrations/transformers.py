@@ -114,7 +114,6 @@ class WeightNoiseCallback(NoiseCallback, TrainerCallback):  # type: ignore[misc]
                 "This callback was added during training; add it before `train`, and give it "
                 "start_step to begin later."
             )
-        self._in_window = 0
 
     def _training_step(self, trainer: Any, method: _Method, *args: Any, **kwargs: Any) -> Any:
         if self._length is None:

@@ -42,6 +42,9 @@ class Groups:
         runs = [operation(*run).flatten() for run in zip(*map(self.split, flats), strict=True)]
         return torch.cat(runs) if len(runs) > 1 else runs[0]
 
+    def sums(self, flat: Tensor) -> Tensor:
+        return self.reduce(lambda run: run.sum([1, 3]), flat)
+
     def apply_(self, foreach: Callable[..., object], flat: Tensor, per_group: Tensor) -> Tensor:
         """Combine each weight in place with its group's value."""
         foreach(self.split(flat), _split(per_group, [(a, 1, b, 1) for a, _, b, _ in self.shapes]))

@@ -21,17 +21,11 @@ def _whole(weight: Tensor, context: WeightContext) -> GroupShape:
     return 1, weight.numel(), 1, 1
 
 
-def _sums(run: Tensor) -> Tensor:
-    return run.sum([1, 3])
-
-
 def _deviations(groups: Groups, flat: Tensor) -> Tensor:
     """Each group's standard deviation, from two sums: a CPU's `std` takes thirty times as long."""
     counts = groups.sizes(flat)
-    squared_sums, squares = (
-        groups.reduce(_sums, flat).square_(),
-        groups.reduce(_sums, flat.square_()),
-    )
+    squared_sums = groups.sums(flat).square_()
+    squares = groups.sums(flat.square_())
     about_mean = torch.addcdiv(squares, squared_sums, counts, value=-1)
     # Equal weights have no spread to clip to, and would all become 0.
     return torch.where(about_mean > _EQUAL * squares, about_mean / (counts - 1), torch.inf).sqrt_()

@@ -22,10 +22,6 @@ _MOST_TURNS = 64
 _LARGEST_GROUP = 2**20
 
 
-def _sums(run: Tensor) -> Tensor:
-    return run.sum(1)
-
-
 class Rounding(NoiseRule):
     """Forward and backward run at the rounded weights, and the optimiser moves the exact ones.
 
@@ -187,12 +183,12 @@ class Rounding(NoiseRule):
                 chunk.memo = (it := grid.largest(groups, flat)), grid.scales(it, bits)[1]
             (largest, inverse), chunk.memo = chunk.memo, ()
             is_largest = groups.apply_(torch._foreach_sub_, flat.abs(), largest.abs()).eq_(0)
-            ties = groups.reduce(_sums, is_largest).clamp_(min=1)
+            ties = groups.sums(is_largest).clamp_(min=1)
             scaled = groups.apply_(torch._foreach_mul_, flat, inverse)
             error = grid.nearest_(scaled.clone(), bits).sub_(scaled)
             signs = is_largest.copysign_(scaled)
             with chunk.editing(slopes, flat.dtype) as slope:
-                shares = groups.reduce(_sums, error.mul_(slope)).div_(ties)
+                shares = groups.sums(error.mul_(slope)).div_(ties)
                 groups.apply_(torch._foreach_mul_, signs, shares)
                 slope.add_(signs, alpha=1 / grid.span(bits))
 
