@@ -32,11 +32,14 @@ class MeansInStateDict:
         self._hosts = hosts
         ours = self._places.keys() | hosts.keys()
         modules = () if model is None else model.modules()
-        self._tables = [
-            table
+        self._hooks: list[tuple[dict[int, Any], Callable[..., None]]] = [
+            pair
             for module in modules
             if not ours.isdisjoint(map(id, _own_tensors(module).values()))
-            for table in (module._state_dict_hooks, module._load_state_dict_post_hooks)
+            for pair in (
+                (module._state_dict_hooks, self._after_saving),
+                (module._load_state_dict_post_hooks, self._after_loading),
+            )
         ]
         self._key = -id(self)  # Torch's own keys count up from 0.
 
@@ -46,18 +49,15 @@ class MeansInStateDict:
 
     def install(self) -> None:
         # A handle for each of a thousand modules would cost as much as their draw.
-        for table in self._tables:
-            table[self._key] = self
+        for table, hook in self._hooks:
+            table[self._key] = hook
             table.move_to_end(self._key, last=False)  # type: ignore[attr-defined]
 
     def remove(self) -> None:
-        for table in self._tables:
+        for table, _ in self._hooks:
             table.pop(self._key, None)
 
-    def __call__(self, module: nn.Module, *arguments: Any) -> None:
-        if len(arguments) > 1:
-            self._after_saving(module, *arguments)
-            return
+    def _after_loading(self, module: nn.Module, _: object) -> None:
         for tensor in module.parameters(recurse=False):
             bank, at = self._places.get(id(tensor), (None, 0))
             if bank and bank.held:
