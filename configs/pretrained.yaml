@@ -26,6 +26,9 @@ overlays:
     sdr: {sigma_init: 0.0, max_ratio: 0.2}
   sdr-sustained:
     sdr: {noise_ratio: 0.1, sigma_init: 0.0, max_ratio: 0.2}
+  # A frozen layer could not make up for its rounding.
+  rounding:
+    model: {init_args: {frozen_share: 0.0}}
   dropout:
     model: {init_args: {dropout: 0.5}}
   evolutional-dropout:

@@ -29,14 +29,13 @@ class Description:
     """What a stack of configs says about itself, beside what it trains."""
 
     name: str
-    overlays: list[str]
     compare: Config
 
 
 def describe(args: Sequence[str]) -> Description:
     stack = Stack(args)
     name = re.sub(r"[^\w.-]+", "-", "-".join(stack.names)).strip(".-")[:100] or "run"
-    return Description(name, stack.suited_overlays(), stack.extras["compare"])
+    return Description(name, stack.extras["compare"])
 
 
 def is_ours(class_path: str | None) -> bool:

@@ -16,6 +16,7 @@ from lightning_sdr.experiments.plan.placement import place
 from lightning_sdr.experiments.plan.planning import make_plan
 from lightning_sdr.models import LitMLP
 from lightning_sdr.recipes import resolve
+from tests.data.stand_ins import write_image_folder
 from tests.experiments import own_code
 from tests.experiments.conftest import TASK
 
@@ -117,6 +118,17 @@ def test_the_rounding_arm_also_trains_for_frozen_weights_since_they_are_scored_r
 
     (run,) = plan(None, model=partly_frozen, metric="mse", arms=["rounding"], bits=[3])["rounding"]
     assert run.config["weight_noise"]["frozen"]
+
+
+def test_the_rounding_arm_trains_the_same_layers_of_a_backbone_as_its_baseline():
+    write_image_folder(Path())
+    config = ["pretrained", {"data.root": ".", "model.weights": False, "model.frozen_share": 0.5}]
+    made = make_plan({"config": config, "arms": ["rounding"], "bits": [3]})
+    (control,), (arm,) = made.arms.values()
+    assert arm.run.config["model"] == control.run.config["model"]
+    noise = arm.run.config["weight_noise"]
+    assert (noise["frozen"], noise["rule"]["init_args"]["grid"]) == (True, "signed")
+    assert resolve(shlex.split(usage(arm))[2:]) == arm.run.config
 
 
 def test_bits_are_scored_on_the_grid_that_the_users_own_rounding_trains_for():

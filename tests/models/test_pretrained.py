@@ -13,7 +13,8 @@ from torchvision import datasets
 from lightning_sdr.data import ImageFolderDataModule, ImageNetDataModule
 from lightning_sdr.data.card import DataCard, find_card
 from lightning_sdr.models import LitPretrained
-from lightning_sdr.recipes import build, describe, resolve
+from lightning_sdr.recipes import build, resolve
+from lightning_sdr.recipes.stacking import Stack
 from tests.cli.commands import QUIET, refusal, rows_of, run
 from tests.data.stand_ins import whole, write_image_folder
 from tests.helpers import quiet_trainer
@@ -67,6 +68,8 @@ def test_a_finished_run_is_rounded_whole_and_keeps_the_values_for_trained_weight
     saved = torch.load(second["checkpoint"], weights_only=True)
     matrices = [name for name, value in saved["state_dict"].items() if value.dim() > 1]
     assert saved["callbacks"]["WeightNoiseCallback"]["perturbed"] == matrices
+    began = torch.load(first["checkpoint"], weights_only=True)["state_dict"]
+    assert not torch.equal(saved["state_dict"][matrices[0]], began[matrices[0]])
 
     def again(flags):
         return resolve(shlex.split(f"--config {first['config']} {flags}"))
@@ -75,8 +78,19 @@ def test_a_finished_run_is_rounded_whole_and_keeps_the_values_for_trained_weight
     assert again("--weight_noise.rule Rounding --weight_noise.rule.bits 3")["weight_noise"][
         "frozen"
     ]
-    run(f"fit {line} --config rounding --weight_noise.frozen false")
+    run(f"fit {line} --config rounding --model.frozen_share 0.5 --weight_noise.frozen false")
     assert "The frozen 'network.backbone." in capsys.readouterr().err
+
+
+def test_layers_that_the_user_keeps_frozen_are_rounded_but_not_trained(capsys):
+    write_image_folder(Path())
+    line = f"--config pretrained {SMALL} --model.weights false --trainer.max_epochs 1"
+    first = rows_of(f"fit {line} --config rounding --model.frozen_share 0.5", capsys)
+    saved = torch.load(first["checkpoint"], weights_only=True)
+    stem = "network.backbone.conv1.0.weight"
+    assert stem in saved["callbacks"]["WeightNoiseCallback"]["perturbed"]
+    untrained = build(resolve(shlex.split(line)), logger=False).model
+    assert torch.equal(saved["state_dict"][stem], untrained.get_parameter(stem))
 
 
 @pytest.mark.slow
@@ -130,8 +144,8 @@ def test_every_noise_overlay_changes_the_fine_tuning():
         return torch.cat([value.flatten() for value in made.model.parameters()])
 
     control = trained("")
-    noises = set(describe(["--config=pretrained"]).overlays) - {"fast", "image-folder"}
-    assert noises == set(describe(["--config=quickstart"]).overlays) - {
+    noises = set(Stack(["--config=pretrained"]).suited_overlays()) - {"fast", "image-folder"}
+    assert noises == set(Stack(["--config=quickstart"]).suited_overlays()) - {
         *("fast", "image-folder", "pretrained")
     }
     for overlay in noises:

@@ -17,6 +17,7 @@ from lightning_sdr.recipes import (
     resolve,
 )
 from lightning_sdr.recipes.building import build_part
+from lightning_sdr.recipes.stacking import Stack
 from tests.cli.commands import OWN_MODEL, QUIET, rows_of
 from tests.data.stand_ins import work_offline, write_image_folder, write_torchvision_sets
 from tests.helpers import needs
@@ -80,7 +81,7 @@ def test_each_overlay_changes_a_training_step_or_is_refused(recipe, stand_ins, m
     work_offline(monkeypatch)
     flags = data_flags(recipe, stand_ins)
     control = weights_after_a_step(stack(recipe) + flags)
-    suited = describe(stack(recipe)).overlays
+    suited = Stack(stack(recipe)).suited_overlays()
     assert set(suited) <= set(overlay_names())
     for overlay in overlay_names():
         if overlay not in suited:
@@ -117,10 +118,9 @@ def test_a_recipe_has_no_noise_and_its_methods_leave_the_optimiser_alone(recipe)
 
     (noise, _), rest = split([])
     assert not any(noise)
-    description = describe(stack(recipe))
-    for overlay in set(description.overlays) - NO_METHODS:
+    for overlay in set(Stack(stack(recipe)).suited_overlays()) - NO_METHODS:
         assert split([f"--config={overlay}"])[1] == rest, overlay
-    arms = description.compare.get("arms", {}).values()
+    arms = describe(stack(recipe)).compare.get("arms", {}).values()
     assert len({repr(split(as_arguments(parse_changes("arm", arm)))) for arm in arms}) == len(arms)
 
 
@@ -149,7 +149,7 @@ def test_the_papers_recipes_keep_the_methods_as_printed(recipe):
     def settings(overlay, key):
         return resolve(stack(recipe, overlay), allow_missing=True, read_data=False)[key]
 
-    suited = describe(stack(recipe)).overlays
+    suited = Stack(stack(recipe)).suited_overlays()
     for overlay in {"sdr", "sdr-reference"}.intersection(suited):
         assert settings(overlay, "sdr")["max_ratio"] is None
     if recipe.startswith(("convnet", "bn-")):
@@ -171,7 +171,7 @@ def test_the_batch_norm_flag_alone_brings_the_last_layers_decay_back_to_the_othe
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "overlay", sorted(set(describe(stack("quickstart")).overlays) - NO_METHODS)
+    "overlay", sorted(set(Stack(stack("quickstart")).suited_overlays()) - NO_METHODS)
 )
 def test_no_overlay_ruins_the_quickstart(overlay, capsys):
     rows = rows_of(f"fit --config quickstart --config {overlay} {QUIET}", capsys)

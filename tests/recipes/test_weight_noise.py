@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from lightning_sdr import AnalogNoise, RelativeNoise, Rounding, WeightNoiseCallback
-from lightning_sdr.recipes import build, describe, recipe_names, resolve
+from lightning_sdr.recipes import build, recipe_names, resolve
+from lightning_sdr.recipes.stacking import Stack
 from tests.cli.commands import OWN, OWN_MODEL, TINY, load, refusal, rows_of
 from tests.cli.own_code import Shrink
 
@@ -37,7 +38,7 @@ def test_the_key_trains_as_the_callback_does(flags, rule, options):
 
 def test_the_overlays_suit_exactly_the_recipes_that_sdr_suits():
     for recipe in recipe_names():
-        suited = describe([f"--config={recipe}"]).overlays
+        suited = Stack([f"--config={recipe}"]).suited_overlays()
         assert ("rounding" in suited) == ("analog" in suited) == ("sdr" in suited), recipe
 
 

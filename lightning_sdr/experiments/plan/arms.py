@@ -10,6 +10,7 @@ from lightning_sdr.experiments.plan.resolver import NO_DROPOUT, Resolver
 from lightning_sdr.experiments.plan.settings import as_name
 from lightning_sdr.formats.floats import exactly
 from lightning_sdr.recipes.parser import METHODS
+from lightning_sdr.recipes.stacking import is_pretrained
 
 CONTROL, AS_IS, ROUNDING, OWN_NOISE = "none", "as is", "rounding", "own-noise"
 MOST_ARMS = 50
@@ -55,7 +56,10 @@ def rounding(settings: Settings, resolver: Resolver, grid: str = "signed") -> li
         "frozen": resolver.is_own_model and resolver.inspect().has_frozen,
     }
     flags = {f"weight_noise.{key}": value for key, value in values.items() if value}
-    start = ROUNDING if ROUNDING in resolver.overlays else {"weight_noise": {"rule": rule}}
+    # The overlay would also thaw a backbone, and rounding would get the credit for that.
+    thaws = is_pretrained(resolver.config["model"]["class_path"])
+    by_overlay = ROUNDING in resolver.overlays and not thaws
+    start = ROUNDING if by_overlay else {"weight_noise": {"rule": rule}}
     return [start, _unless_flagged(flags, resolver)]
 
 
