@@ -2,9 +2,9 @@
 
 import json
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from filelock import FileLock
@@ -13,6 +13,7 @@ from results.low_bit.study import print_row
 
 RUNS = Path("runs", "low-bit")
 Figures = dict[str, Any]
+T = TypeVar("T")
 
 
 class Ledger:
@@ -39,16 +40,14 @@ class Ledger:
                 draft.replace(self.path)
         return self.read()[key]
 
-    def best(
-        self, arm: str, name: str, values: Sequence[float], validate: Callable[[float], float]
-    ) -> float:
-        """Return the value of the setting `name` that has the lowest validation score."""
+    def best(self, arm: str, settings: Mapping[str, T], validate: Callable[[T], float]) -> T:
+        """Return the setting that has the lowest validation score."""
 
-        def score(value: float) -> float:
-            key = f"validation | {arm} | {name} {value:g}"
-            return self.once(key, lambda: {"score": validate(value)})["score"]
+        def score(name: str) -> float:
+            key = f"validation | {arm} | {name}"
+            return self.once(key, lambda: {"score": validate(settings[name])})["score"]
 
-        return min(values, key=score)
+        return settings[min(settings, key=score)]
 
     def test(self, arm: str, seed: int, measure: Callable[[], Figures]) -> Figures:
         return self.once(f"test | {arm} | seed {seed}", measure)

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import random
 import shutil
 from functools import partial
 from pathlib import Path
@@ -16,8 +17,15 @@ from results.low_bit.study import SEEDS
 
 CIFAR = Path("data/cifar10")
 # Of each class.
-TRAIN, VALIDATION, TEST = 200, 50, 300
-FROZEN_SHARES = (0.25,)
+TRAIN, VALIDATION, TEST = 200, 100, 500
+GENTLE = {"model.frozen_share": 0, "model.learning_rate": 3e-4}
+SETTINGS = {
+    "last stage": {"model.frozen_share": 0.25},
+    "all layers": {"model.frozen_share": 0},
+    "all layers and BatchNorm": {"model.frozen_share": 0, "model.freeze_batch_norm": False},
+    "all layers gently": GENTLE,
+    "all layers gently and longer": GENTLE | {"trainer.max_epochs": 6},
+}
 RULE = {"bits": 4, "group_size": 32, "grid": "signed", "scale_gradient": True}
 # Groups of 32 do not divide the first layer's three input channels.
 ROUNDING = {
@@ -35,10 +43,15 @@ def command(*words: object) -> None:
     cli.main(list(map(str, words)))
 
 
+def sample(kind: Path, count: int) -> list[Path]:
+    """At random, because the files' names sort them by breed or make."""
+    return random.Random(0).sample(sorted(kind.iterdir()), count)
+
+
 def photos() -> Path:
     if not (root := ledger.place("photos")).exists():
         for kind in (CIFAR / "train").iterdir():
-            for at, file in enumerate(sorted(kind.iterdir())[: TRAIN + VALIDATION]):
+            for at, file in enumerate(sample(kind, TRAIN + VALIDATION)):
                 folder = root / ("train" if at < TRAIN else "val") / kind.name
                 folder.mkdir(parents=True, exist_ok=True)
                 shutil.copy(file, folder)
@@ -62,21 +75,21 @@ def fitted(root: Path, arm: str, own_flags: dict[str, object]) -> Path:
     return next(root.glob("*/version_0"))
 
 
-def trained(arm: str, frozen_share: float, seed: int) -> Path:
-    flags = {"model.frozen_share": frozen_share, "seed_everything": seed}
-    return fitted(ledger.place(arm, frozen_share, seed), arm, flags)
+def trained(arm: str, setting: str, seed: int) -> Path:
+    flags = SETTINGS[setting] | {"seed_everything": seed}
+    return fitted(ledger.place(arm, setting, seed), arm, flags)
 
 
-def validation_error(arm: str, frozen_share: float) -> float:
-    run = trained(arm, frozen_share, SEEDS[0])
+def validation_error(arm: str, setting: str) -> float:
+    run = trained(arm, setting, SEEDS[0])
     command("predict", run, photos() / "val", "--output", output := run / "validation.csv")
     rows = csv.DictReader(output.read_text("utf-8").splitlines())
     return 100 * np.mean([Path(row["path"]).parent.name != row["class"] for row in rows])
 
 
 def tuned(arm: str, seed: int) -> Path:
-    share = ledger.best(arm, "frozen_share", FROZEN_SHARES, partial(validation_error, arm))
-    return trained(arm, share, seed)
+    setting = ledger.best(arm, {name: name for name in SETTINGS}, partial(validation_error, arm))
+    return trained(arm, setting, seed)
 
 
 def exported_figures(run: Path) -> Figures:
@@ -95,9 +108,7 @@ def exported_figures(run: Path) -> Figures:
 
     wrong = []
     for label, kind in enumerate(about["classes"]):
-        images = np.stack(
-            [pixels(path) for path in sorted((CIFAR / "test" / kind).iterdir())[:TEST]]
-        )
+        images = np.stack([pixels(path) for path in sample(CIFAR / "test" / kind, TEST)])
         for batch in np.split(images, TEST // 50):
             wrong += list(session.run(None, {"images": batch})[0].argmax(1) != label)
     return {"error": 100 * np.mean(wrong), "megabytes": megabytes(file)}

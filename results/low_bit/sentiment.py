@@ -19,8 +19,8 @@ from results.low_bit.study import SEEDS
 class Sentiment(ShippedTask):
     name, part = "sentiment", "bert.encoder"
     first_steps, first_rate = EPOCH, 1e-4
-    further_steps = 2 * EPOCH
-    arm_rates: ClassVar = {None: (2e-5,), 2: (2e-4,)}
+    further_steps = 4 * EPOCH
+    arm_rates: ClassVar = {None: (2e-5, 6e-5), 2: (1e-4, 3e-4)}
 
     @cached_property
     def splits(self) -> dict[str, list[Batch]]:

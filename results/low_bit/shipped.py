@@ -75,7 +75,8 @@ class ShippedTask(Task):
             with torch.no_grad(), torch.autocast("cpu"):
                 return self.score(model, "validation")
 
-        return self.ledger.best(arm(bits), "rate", self.arm_rates[bits], validate)
+        rates = {f"rate {rate:g}": rate for rate in self.arm_rates[bits]}
+        return self.ledger.best(arm(bits), rates, validate)
 
     def tuned(self, bits: Bits, seed: int) -> nn.Module:
         return self.trained(bits, self.rate(bits), seed)

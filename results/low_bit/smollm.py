@@ -1,7 +1,7 @@
 """SmolLM2-135M on WikiText-2, against AutoRound: python -m results.low_bit.smollm"""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import ClassVar
@@ -11,18 +11,22 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from results.low_bit.ledger import Figures, megabytes
-from results.low_bit.shipped import EAGER, GROUP, ShippedTask, arm, signed
+from results.low_bit.shipped import EAGER, GROUP, Bits, ShippedTask, arm, signed
 from results.low_bit.study import SEEDS
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
-CONTEXT, BATCH, STEPS = 256, 2, 64
-VALIDATION_ROWS, TEST_ROWS = 16, 48
+CONTEXT, VALIDATION_ROWS, TEST_ROWS = 256, 16, 48
 
 
 class WikiText(ShippedTask):
     name, part = "smollm", "model.layers"
-    further_steps = STEPS
-    arm_rates: ClassVar = {None: (3e-4, 9e-4), 4: (3e-4, 9e-4), 3: (5e-4, 1.5e-3), 2: (1e-3, 3e-3)}
+    further_steps, batch_size = 64, 2
+    arm_rates: ClassVar = {
+        None: (1e-4, 3e-4, 9e-4),
+        4: (1e-4, 3e-4, 9e-4),
+        3: (1.7e-4, 5e-4, 1.5e-3),
+        2: (3.3e-4, 1e-3, 3e-3),
+    }
 
     @cached_property
     def tokenizer(self):
@@ -42,7 +46,7 @@ class WikiText(ShippedTask):
         known = rows("valid")
         train, validation = known.tensor_split([len(known) * 8 // 10])
         return {
-            "train": spaced(train, STEPS * BATCH),
+            "train": spaced(train, self.further_steps * self.batch_size),
             "validation": spaced(validation, VALIDATION_ROWS),
             "test": spaced(rows("test"), TEST_ROWS),
         }
@@ -55,30 +59,30 @@ class WikiText(ShippedTask):
     def batches(self, seed: int) -> Iterator[Tensor]:
         rows = self.splits["train"]
         order = torch.randperm(len(rows), generator=torch.Generator().manual_seed(seed))
-        return iter(rows[order].split(BATCH))
+        return iter(rows[order].split(self.batch_size))
 
     def loss(self, model: nn.Module, batch: Tensor) -> Tensor:
         return model(batch, labels=batch, use_cache=False).loss
 
     def score(self, model: nn.Module, split: str) -> float:
-        losses = [self.loss(model, rows).item() for rows in self.splits[split].split(BATCH)]
+        losses = [self.loss(model, rows).item() for rows in self.splits[split].split(2)]
         return math.exp(sum(losses) / len(losses))
 
-    def auto_rounded(self, bits: int, seed: int, iterations: int) -> Path:
+    def auto_rounded(self, bits: int, seed: int) -> Path:
         from auto_round import AutoRound
 
-        folder = self.ledger.place("AutoRound", iterations, bits, seed)
+        folder = self.ledger.place("AutoRound", bits, seed)
         if not folder.exists():
             tuner = AutoRound(
                 self.tuned(None, seed),
                 self.tokenizer,
                 scheme=f"W{bits}A16",
                 group_size=GROUP,
-                dataset=list(self.splits["train"].split(BATCH)),
-                nsamples=STEPS * BATCH,
+                dataset=list(self.splits["train"].split(self.batch_size)),
+                nsamples=len(self.splits["train"]),
                 seqlen=CONTEXT,
-                batch_size=BATCH,
-                iters=iterations,
+                batch_size=self.batch_size,
+                iters=self.further_steps,
                 seed=seed,
                 device_map="cpu",
                 enable_torch_compile=False,
@@ -109,19 +113,34 @@ class WikiText(ShippedTask):
 
         self.ledger.test(arm(bits), seed, figures)
 
-    def test_auto_round(self, bits: int, seed: int, iterations: int = STEPS) -> None:
+    def test_auto_round(self, bits: int, seed: int) -> None:
         self.ledger.test(
-            f"AutoRound, {bits} bits, {iterations} iterations",
+            f"AutoRound, {bits} bits, {self.further_steps} iterations",
             seed,
-            lambda: self.loaded_figures(self.auto_rounded(bits, seed, iterations)),
+            lambda: self.loaded_figures(self.auto_rounded(bits, seed)),
         )
+
+    def test(self, seed: int, widths: Sequence[int]) -> None:
+        self.test_unrounded(seed)
+        for bits in widths:
+            self.test_ours(bits, seed)
+            self.test_auto_round(bits, seed)
+
+
+class LongerWikiText(WikiText):
+    """Six times the text, at the rates that the short runs chose."""
+
+    name = "smollm_longer"
+    further_steps, batch_size = 200, 4
+
+    def rate(self, bits: Bits) -> float:
+        return WikiText().rate(bits)
 
 
 if __name__ == "__main__":
-    task = WikiText()
+    short, longer = WikiText(), LongerWikiText()
     for seed in SEEDS:
-        task.test_unrounded(seed)
-        for bits in (4, 3, 2):
-            task.test_ours(bits, seed)
-            task.test_auto_round(bits, seed)
-    task.ledger.print_table("perplexity", "megabytes")
+        short.test(seed, (4, 3, 2))
+    longer.test(SEEDS[0], (4, 2))
+    for task in short, longer:
+        task.ledger.print_table("perplexity", "megabytes")
