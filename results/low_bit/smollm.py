@@ -139,7 +139,7 @@ class LongerWikiText(WikiText):
 
 if __name__ == "__main__":
     short, longer = WikiText(), LongerWikiText()
-    for seed in SEEDS:
+    for seed in SEEDS[:2]:
         short.test(seed, (4, 3, 2))
     longer.test(SEEDS[0], (4, 2))
     for task in short, longer:
