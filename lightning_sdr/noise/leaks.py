@@ -32,15 +32,9 @@ class MeansInStateDict:
         self._hosts = hosts
         ours = self._places.keys() | hosts.keys()
         modules = () if model is None else model.modules()
-        self._hooks: list[tuple[dict[int, Any], Callable[..., None]]] = [
-            pair
-            for module in modules
-            if not ours.isdisjoint(map(id, _own_tensors(module).values()))
-            for pair in (
-                (module._state_dict_hooks, self._after_saving),
-                (module._load_state_dict_post_hooks, self._after_loading),
-            )
-        ]
+        owners = [m for m in modules if not ours.isdisjoint(map(id, _own_tensors(m).values()))]
+        self._saving = [module._state_dict_hooks for module in owners]
+        self._loading = [module._load_state_dict_post_hooks for module in owners]
         self._key = -id(self)  # Torch's own keys count up from 0.
 
     def __reduce__(self) -> tuple[Callable[..., "MeansInStateDict"], tuple[object, ...]]:
@@ -49,12 +43,16 @@ class MeansInStateDict:
 
     def install(self) -> None:
         # A handle for each of a thousand modules would cost as much as their draw.
-        for table, hook in self._hooks:
-            table[self._key] = hook
-            table.move_to_end(self._key, last=False)  # type: ignore[attr-defined]
+        for tables, hook in (
+            (self._saving, self._after_saving),
+            (self._loading, self._after_loading),
+        ):
+            for table in tables:
+                table[self._key] = hook
+                table.move_to_end(self._key, last=False)  # type: ignore[attr-defined]
 
     def remove(self) -> None:
-        for table, _ in self._hooks:
+        for table in chain(self._saving, self._loading):
             table.pop(self._key, None)
 
     def _after_loading(self, module: nn.Module, _: object) -> None:
