@@ -2,9 +2,9 @@
 
 import json
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from filelock import FileLock
@@ -13,7 +13,6 @@ from results.low_bit.study import print_row
 
 RUNS = Path("runs", "low-bit")
 Figures = dict[str, Any]
-T = TypeVar("T")
 
 
 class Ledger:
@@ -40,14 +39,14 @@ class Ledger:
                 draft.replace(self.path)
         return self.read()[key]
 
-    def best(self, arm: str, settings: Mapping[str, T], validate: Callable[[T], float]) -> T:
-        """Return the setting that has the lowest validation score."""
+    def best(self, arm: str, settings: Iterable[str], validate: Callable[[str], float]) -> str:
+        """Return the name of the setting that has the lowest validation score."""
 
         def score(name: str) -> float:
             key = f"validation | {arm} | {name}"
-            return self.once(key, lambda: {"score": validate(settings[name])})["score"]
+            return self.once(key, lambda: {"score": validate(name)})["score"]
 
-        return settings[min(settings, key=score)]
+        return min(settings, key=score)
 
     def test(self, arm: str, seed: int, measure: Callable[[], Figures]) -> Figures:
         return self.once(f"test | {arm} | seed {seed}", measure)

@@ -88,7 +88,7 @@ def validation_error(arm: str, setting: str) -> float:
 
 
 def tuned(arm: str, seed: int) -> Path:
-    setting = ledger.best(arm, {name: name for name in SETTINGS}, partial(validation_error, arm))
+    setting = ledger.best(arm, SETTINGS, partial(validation_error, arm))
     return trained(arm, setting, seed)
 
 

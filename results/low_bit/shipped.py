@@ -68,15 +68,16 @@ class ShippedTask(Task):
         return model.eval()
 
     def rate(self, bits: Bits) -> float:
-        def validate(rate: float) -> float:
-            model = self.trained(bits, rate, SEEDS[0])
+        rates = {f"rate {rate:g}": rate for rate in self.arm_rates[bits]}
+
+        def validate(name: str) -> float:
+            model = self.trained(bits, rates[name], SEEDS[0])
             if bits:
                 round_weights(model.get_submodule(self.part), signed(bits))
             with torch.no_grad(), torch.autocast("cpu"):
                 return self.score(model, "validation")
 
-        rates = {f"rate {rate:g}": rate for rate in self.arm_rates[bits]}
-        return self.ledger.best(arm(bits), rates, validate)
+        return rates[self.ledger.best(arm(bits), rates, validate)]
 
     def tuned(self, bits: Bits, seed: int) -> nn.Module:
         return self.trained(bits, self.rate(bits), seed)
