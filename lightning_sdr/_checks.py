@@ -46,3 +46,10 @@ def check_version(what: str, version: object, newest: int) -> int:
             "reads; upgrade lightning-sdr."
         )
     return version
+
+
+def check_not_reassigned(owner: object, name: str, fixed: Collection[str]) -> None:
+    """For `__setattr__`: the constructor has derived other things from the `fixed` arguments."""
+    if name in fixed and name in vars(owner):
+        kind = type(owner).__name__
+        raise AttributeError(f"{kind}.{name} cannot be changed; make a new {kind}({name}=...).")
