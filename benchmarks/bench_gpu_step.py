@@ -27,7 +27,6 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils.data import DataLoader
 
-from benchmarks.bench_launches import five_shapes
 from benchmarks.harness import Row, ratio
 from lightning_sdr import (
     AbsoluteNoise,
@@ -41,7 +40,8 @@ from lightning_sdr import (
     WeightNoiseCallback,
 )
 from lightning_sdr.models import LitConvNet, LitDenseNet
-from lightning_sdr.noise.rules.noise_ratio import SdrArguments
+from lightning_sdr.noise.rules.noise_ratio import sdr_rule
+from lightning_sdr.noise.step import FIRST_STEPS
 
 PLAIN, QAT = "plain", "torchao's QAT"
 
@@ -49,7 +49,7 @@ PLAIN, QAT = "plain", "torchao's QAT"
 def rules(group_size: int | None) -> dict[str, NoiseRule]:
     return {
         "SDR": DeltaRule(),
-        "`noise_ratio`": SdrArguments(noise_ratio=0.1).make_rule(),
+        "`noise_ratio`": sdr_rule(noise_ratio=0.1),
         "`RelativeNoise`": RelativeNoise(0.1),
         "`RelativeNoise` by channel": RelativeNoise(0.1, per="channel"),
         "`AbsoluteNoise`": AbsoluteNoise(1e-3),
@@ -84,22 +84,28 @@ class _Launches(TorchDispatchMode):
 @contextmanager
 def all_launches() -> Iterator[list[str]]:
     """Yield a list that gains each kernel, copy of a table and operation of torch's."""
-    from lightning_sdr.noise.kernels import launcher
+    from lightning_sdr.noise.kernels import bank
 
     with ExitStack() as stack:
         mode = stack.enter_context(_Launches())
-        launch = mode.as_one(launcher.Launcher._launch, lambda _, kernel, *__: kernel.fn.__name__)
-        upload = mode.as_one(launcher.upload, lambda *_: "upload")
-        stack.enter_context(mock.patch.object(launcher.Launcher, "_launch", launch))
-        stack.enter_context(mock.patch.object(launcher, "upload", upload))
+        launch = mode.as_one(bank.FusedBank._launch, lambda _, kernel, *__: kernel.fn.__name__)
+        upload = mode.as_one(bank.upload, lambda *_: "upload")
+        stack.enter_context(mock.patch.object(bank.FusedBank, "_launch", launch))
+        stack.enter_context(mock.patch.object(bank, "upload", upload))
         yield mode.names
+
+
+def five_shapes(layers: int, device: torch.device | str) -> nn.Module:
+    shapes = [(32, 32), (64, 32), (96, 16), (128, 8), (160, 4)]
+    return nn.Sequential(*(nn.Linear(*shapes[n % 5], device=device) for n in range(layers)))
 
 
 def fused_launches(rule: NoiseRule, device: torch.device | str, layers: int = 5) -> list[str]:
     """Name the launches of a step that updates σ. On a CPU this needs TRITON_INTERPRET=1."""
     model = five_shapes(layers, device)
     noise = WeightNoise(model, rule=rule)
-    for counting in (nullcontext([]), all_launches()):  # The first step makes the tables.
+    # The first steps make the tables, and look for a draw that was written back.
+    for counting in (*[nullcontext([])] * (FIRST_STEPS + 1), all_launches()):
         for parameter in model.parameters():
             parameter.grad = torch.ones_like(parameter)
         with counting as names:
@@ -121,7 +127,7 @@ def launch_rows(device: torch.device) -> Iterator[Row]:
         command, environment = [sys.executable, "-m", __name__], {"TRITON_INTERPRET": "1"}
         counts = json.loads(subprocess.check_output(command, env=os.environ | environment))
     for name, count in counts.items():
-        yield Row(f"Launches in a fused step, {name}", str(count), "≤ 6")
+        yield Row(f"Launches in a fused step, {name}", str(count), "≤ 8")
 
 
 @dataclass

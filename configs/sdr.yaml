@@ -2,7 +2,6 @@
 sdr:
   beta: 0.05
   zeta: 0.7
-  updates_per_epoch: 2
   anneal: hyperbolic
   sigma_init: reference
   max_ratio: 0.2

@@ -19,7 +19,7 @@ from .formats.floats import round_weights as round_weights
 from .formats.pretrained import save_pretrained as save_pretrained
 from .formats.torchao import to_torchao as to_torchao
 from .noise import WeightNoise as WeightNoise
-from .noise.batch_norm import refresh_batch_norm as refresh_batch_norm
+from .noise.batch_norm.refresh import refresh_batch_norm as refresh_batch_norm
 from .noise.context import WeightContext as WeightContext
 from .noise.rules.absolute import AbsoluteNoise as AbsoluteNoise
 from .noise.rules.analog import AnalogNoise as AnalogNoise

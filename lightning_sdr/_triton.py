@@ -1,4 +1,4 @@
-"""When fused Triton kernels may stand in for their torch form.
+"""When fused Triton kernels may stand in for their plain form.
 
 A module that defines kernels imports `triton`, so import it only inside a check or a launch:
 
@@ -17,10 +17,12 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 
 import torch
+from packaging.version import Version
 
 from lightning_sdr._seeding import seeded_global_generator
 
 SWITCH = "LIGHTNING_SDR_KERNELS"
+_LOWEST_TRITON = "3.4"
 
 _reported: set[str] = set()
 
@@ -31,7 +33,7 @@ class Kernels:
     Args:
         name: What the kernels do, for the warning.
         check: Runs them on a small input on the given device, and raises unless they agree with
-            the torch form. Meanwhile `usable` is false, and the global generators are borrowed.
+            the plain form. Meanwhile `usable` is false, and the global generators are borrowed.
     """
 
     def __init__(self, name: str, check: Callable[[torch.device], object]) -> None:
@@ -41,17 +43,21 @@ class Kernels:
 
     def usable(self, device: torch.device) -> bool:
         """Say whether to launch on a tensor's device. The first call for it runs the check."""
-        # The compiler fuses the torch form by itself.
+        # The compiler fuses the plain form by itself.
         if torch.compiler.is_compiling() or not wanted(device):
             return False
         if device not in self._trusted:
             if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
                 return False  # The check waits for the device, which a capture forbids.
             self._trusted[device] = False
-            # A new thread is outside the caller's autocast, checkpointing and dispatch modes.
-            with ThreadPoolExecutor(1) as thread, self.launching(device):
-                thread.submit(self._run_check, device).result()
-                self._trusted[device] = True
+            try:
+                # A new thread is outside the caller's autocast, checkpointing and dispatch modes.
+                with ThreadPoolExecutor(1) as thread, self.launching(device):
+                    thread.submit(self._run_check, device).result()
+                    self._trusted[device] = True
+            except BaseException:  # Running out of memory, or an interrupt, is no verdict.
+                del self._trusted[device]
+                raise
         return self._trusted[device]
 
     @contextmanager
@@ -66,10 +72,18 @@ class Kernels:
         except torch.cuda.OutOfMemoryError:
             raise
         except Exception as error:
+            if device.type == "cuda":
+                # An error that has broken the device, whoever caused it, is raised again here.
+                torch.cuda.synchronize(device)
             self._trusted[device] = False
             self._report(error)
 
     def _run_check(self, device: torch.device) -> None:
+        import triton
+
+        # Older releases cannot compile some of the kernels, and miscompile others.
+        if Version(triton.__version__).release < Version(_LOWEST_TRITON).release:
+            raise ImportError(f"they need Triton {_LOWEST_TRITON}, got {triton.__version__}")
         with ExitStack() as stack:
             if device.type == "cuda":
                 stack.enter_context(torch.cuda.device(device))

@@ -33,3 +33,5 @@ RULES = {
     "stateful": Tracking(),
 }
 every_rule = pytest.mark.parametrize("rule", RULES.values(), ids=RULES)
+# Each further rounding would move its result again.
+UNSTEADY = Rounding(quantizer=lambda weight: (weight * 4).round() / 5)

@@ -2,7 +2,9 @@
 
 import subprocess
 import sys
+from contextlib import nullcontext
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -17,6 +19,8 @@ CPU = torch.device("cpu")
 
 @pytest.fixture
 def wanted_on_a_cpu(monkeypatch):
+    # The real one would choose its interpreter for good if it were first imported now.
+    monkeypatch.setitem(sys.modules, "triton", SimpleNamespace(__version__="3.4.0"))
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     monkeypatch.setattr(_triton, "_reported", set())
 
@@ -107,3 +111,35 @@ def test_the_package_trains_without_triton():
         "assert EvolutionalDropout()(torch.ones(8, 8)).eq(0).any()"
     )
     subprocess.run([sys.executable, "-c", script], check=True, cwd=Path(__file__).parents[1])
+
+
+def test_running_out_of_memory_in_the_check_is_raised_and_is_no_verdict(wanted_on_a_cpu):
+    errors = [torch.cuda.OutOfMemoryError()]
+
+    def check(device):
+        if errors:
+            raise errors.pop()
+
+    kernels = Kernels("a test", check)
+    with pytest.raises(torch.cuda.OutOfMemoryError):
+        kernels.usable(CPU)
+    assert kernels.usable(CPU)
+
+
+def test_an_error_that_has_broken_the_device_is_not_called_ours(monkeypatch):
+    def synchronize(device):
+        raise RuntimeError("CUDA error: device-side assert triggered")
+
+    monkeypatch.setattr(torch.cuda, "device", nullcontext)
+    monkeypatch.setattr(torch.cuda, "synchronize", synchronize)
+    launching = Kernels("a test", lambda _: None).launching(torch.device("cuda", 0))
+    with pytest.raises(RuntimeError, match="device-side assert"), launching:
+        raise RuntimeError("Triton Error [CUDA]")
+
+
+def test_an_old_triton_is_named_and_compiles_nothing(wanted_on_a_cpu, monkeypatch):
+    monkeypatch.setitem(sys.modules, "triton", SimpleNamespace(__version__="3.3.1"))
+    checked = []
+    with pytest.warns(UserWarning, match=r"they need Triton 3\.4, got 3\.3\.1\)"):
+        assert not Kernels("a test", checked.append).usable(CPU)
+    assert not checked

@@ -5,8 +5,18 @@ from typing import TYPE_CHECKING, NoReturn
 
 from lightning.pytorch import Callback
 
+if TYPE_CHECKING or find_spec("pytorch_lightning") is None:
 
-class _LightningOnly(Callback):
+    class _OtherCallback:
+        pass
+
+else:
+    from pytorch_lightning import Callback as _OtherCallback
+
+
+class PortableCallback(Callback, _OtherCallback):
+    """Each package's Trainer checks for its own `Callback` class."""
+
     def on_init_end(self, *_: object, **__: object) -> NoReturn:
         """Only Hugging Face's Trainer calls this and `on_train_begin`."""
         raise TypeError(
@@ -16,12 +26,3 @@ class _LightningOnly(Callback):
         )
 
     on_train_begin = on_init_end
-
-
-if TYPE_CHECKING or find_spec("pytorch_lightning") is None:
-    PortableCallback = _LightningOnly
-else:
-    import pytorch_lightning
-
-    class PortableCallback(_LightningOnly, pytorch_lightning.Callback):
-        """Each package's Trainer checks for its own `Callback` class."""

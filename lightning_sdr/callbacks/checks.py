@@ -1,17 +1,17 @@
 """What weight noise refuses before the first step, and what it warns of once."""
 
-from collections.abc import Iterable, Sequence
+import inspect
+from collections.abc import Iterable, Iterator
 
 from lightning.fabric.utilities.warnings import PossibleUserWarning
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import rank_zero_warn
-from torch.optim import LBFGS
+from torch.optim import LBFGS, Optimizer
 
 from lightning_sdr._errors import RefusalError
 from lightning_sdr._names import is_a, some_names
-from lightning_sdr.callbacks.internals import callbacks_of
-from lightning_sdr.noise.bank import Bank
-from lightning_sdr.noise.selection import Slot
+from lightning_sdr.callbacks.internals import batches_done_in_epoch, callbacks_of
+from lightning_sdr.noise.model.selection import Slot
 from lightning_sdr.noise.step import Step
 
 _WHAT_WORKS = (
@@ -24,6 +24,7 @@ _REFUSED_STRATEGIES = {
     "DeepSpeedStrategy": "it hides the gradients",
 }
 _LIBRARIES = ("lightning.", "pytorch_lightning.", "lightning_sdr.")
+_FRAMEWORKS = ("torch.optim.", "lightning.", "pytorch_lightning.")
 _PATIENCE_STEPS = 100
 _NEGLIGIBLE_RATIO = 1e-3
 _SWAMPING_RATIO = 1.5
@@ -65,16 +66,28 @@ def runs_own_code(trainer: Trainer, *hooks: str) -> bool:
     return any(home and not home.startswith(_LIBRARIES) for home in homes)
 
 
+def own_methods(optimizer: Optimizer) -> Iterator[str]:
+    """Yield the public methods that are not torch's: any of them may write to the weights."""
+    for name in dir(type(optimizer)):
+        if not name.startswith("_") and (name == "step" or not hasattr(Optimizer, name)):
+            method = inspect.getattr_static(type(optimizer), name)
+            if inspect.isfunction(method) and not method.__module__.startswith(_FRAMEWORKS):
+                yield name
+
+
 class Watch:
-    """Warns, once each, of trouble that shows only while a fit runs."""
+    """Warns, once each, of trouble that shows only while a fit runs.
+
+    Attributes:
+        awaits_gradients: Some weight has had no gradient yet, and we have not said so.
+    """
 
     def __init__(self, trainer: Trainer, step: Step) -> None:
         self._step, parameters = step, trainer.lightning_module.parameters()
         wrapped = is_a(trainer.strategy, "DDPStrategy") and trainer.world_size > 1
         self._unreduced = {id(p) for p in parameters if wrapped and not p.requires_grad}
-        self._banks: Sequence[Bank] | None = None
         self._without_gradient: list[Slot] = []
-        self._steps = self._batches = 0
+        self._steps, self.awaits_gradients = 0, True
         self._said: set[str] = set()
 
     def _say(self, topic: str, message: str, category: type[Warning] = UserWarning) -> None:
@@ -82,15 +95,11 @@ class Watch:
             self._said.add(topic)
             rank_zero_warn(message, category=category)
 
-    def after_draw(self, batch_index: int) -> None:
-        self._batches, banks = batch_index + 1, self._step.engine.banks
-        if banks is self._banks or not self._step.noisy:
-            return
-        trained = [slot for bank in banks if bank.kind.trained for slot in bank.slots]
-        if self._banks is None:
-            self._without_gradient = trained
-        self._banks = banks
-        if late := _names(slot for slot in trained if id(slot.parameter) in self._unreduced):
+    def _trained(self) -> list[Slot]:
+        return [weight.slot for weight in self._step.engine.weights if weight.is_trained]
+
+    def report_unfreezing(self) -> None:
+        if late := _names(s for s in self._trained() if id(s.parameter) in self._unreduced):
             self._say(
                 "unreduced",
                 f"{late} became trainable after DDP wrapped the model, so gradients, μ and σ there "
@@ -98,14 +107,15 @@ class Watch:
             )
 
     def before_optimizer(self) -> None:
-        if self._without_gradient and self._step.noisy:
-            self._without_gradient = [s for s in self._without_gradient if s.parameter.grad is None]
+        if self._step.noisy:
+            slots = self._without_gradient if self._steps else self._trained()
+            self._without_gradient = [slot for slot in slots if slot.parameter.grad is None]
             self._steps += 1
-            if self._steps == _PATIENCE_STEPS:
+            if self._steps == _PATIENCE_STEPS or not self._without_gradient:
                 self.report_missing_gradients()
 
     def end_epoch(self, trainer: Trainer) -> None:
-        done, expected, self._batches = self._batches, trainer.num_training_batches, 0
+        done, expected = batches_done_in_epoch(trainer), trainer.num_training_batches
         stopping = trainer.should_stop or 0 <= trainer.max_steps <= trainer.global_step
         if (
             self._step.noisy
@@ -128,7 +138,7 @@ class Watch:
                 f"The weight noise reaches {names}, which got no gradient in {self._steps} steps; "
                 "freeze what is not trained, or name it in exclude.",
             )
-        self._without_gradient = []
+        self._without_gradient, self.awaits_gradients = [], False
 
     def judge_noise(self, ratio: float) -> None:
         rule, progress = self._step.rule, self._step.engine.clock.progress

@@ -1,5 +1,6 @@
 """Every name that Lightning keeps private or leaves out of its reference, in one place."""
 
+import math
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from typing import Any
@@ -12,6 +13,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_sdr._versions import is_older
+from lightning_sdr.noise.context import Position
 
 # A classmethod that refuses a call on an instance, as Lightning's `load_from_checkpoint` does.
 only_on_the_class = _restricted_classmethod
@@ -137,3 +139,33 @@ def skip_this_save(saver: ModelCheckpoint, trainer: Trainer) -> None:
 def trainer_of(module: LightningModule) -> Trainer | None:
     """Unlike `module.trainer`, this does not raise if there is none."""
     return module._trainer
+
+
+def swap_in_average(averaging: Callback, module: LightningModule) -> None:
+    """Exchange the weights of a `WeightAveraging` and of the module."""
+    averaging._swap_models(module)  # type: ignore[attr-defined]
+
+
+def load_average(averaging: Callback, state: Mapping[str, Tensor]) -> None:
+    averaging._average_model.module.load_state_dict(state)  # type: ignore[attr-defined]
+
+
+def position_of(trainer: Trainer, batch_index: int) -> Position:
+    """Say where a fit is and how much of it is left, from counters that a checkpoint holds."""
+    per_epoch, epoch = max(1, trainer.num_training_batches), trainer.current_epoch
+    done = batches_done(trainer) if math.isinf(per_epoch) else epoch * per_epoch + batch_index
+    left = _batches_to_max_steps(trainer, batch_index, done)
+    if trainer.max_epochs is not None and trainer.max_epochs > 0:
+        left = min(left, trainer.max_epochs * per_epoch - done)
+    return Position(epoch, batch_index, per_epoch, done, left, trainer.is_last_batch)
+
+
+def _batches_to_max_steps(trainer: Trainer, batch_index: int, done: float) -> float:
+    if trainer.max_steps < 0:
+        return math.inf
+    steps = trainer.max_steps - trainer.global_step
+    if trainer.lightning_module.automatic_optimization:
+        window = trainer.accumulate_grad_batches
+        return steps * window - batch_index % window
+    # Manual optimisation steps any number of times a batch, so go by its pace so far.
+    return math.ceil(steps * done / trainer.global_step) if trainer.global_step else steps

@@ -7,7 +7,7 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 
 from lightning_sdr.callbacks.internals import logger_step
-from lightning_sdr.noise import shards
+from lightning_sdr.noise.model import shards
 
 
 def log_figures(trainer: Trainer, prefix: str, figures: Mapping[str, float]) -> None:

@@ -15,11 +15,12 @@ from torch.optim.optimizer import (
 )
 from typing_extensions import override
 
-from lightning_sdr.callbacks import checks, internals, patches
+from lightning_sdr import _patches
+from lightning_sdr.callbacks import checks, internals
 from lightning_sdr.callbacks.base import PortableCallback
-from lightning_sdr.callbacks.position import position_of
 from lightning_sdr.noise.engine import Ids, parameter_ids
 from lightning_sdr.noise.step import Step
+from lightning_sdr.noise.writers.pausing import pause
 
 _AFTER_BACKWARD = (
     "on_after_backward",
@@ -50,6 +51,7 @@ class StepGuard(PortableCallback):
         self._trainer = trainer
         self._automatic = trainer.lightning_module.automatic_optimization
         self._shields_zero_grad = checks.runs_own_code(trainer, "on_before_zero_grad")
+        self._own_code_follows = checks.runs_own_code(trainer, *_AFTER_BACKWARD)
         self._steps: dict[Step, checks.Watch] = {}
         self._wrapped: list[Optimizer] = []
         self._unlisted: dict[int, int] = {}
@@ -60,7 +62,7 @@ class StepGuard(PortableCallback):
         self._in_batch = self._begun = False
         self._undo = ExitStack()
         self._unwrap = self._undo.enter_context(ExitStack())
-        patches.wrap(self._undo, trainer.strategy, "training_step", self._training_step)
+        _patches.wrap(self._undo, trainer.strategy, "training_step", self._training_step)
         # Global hooks, as a raw, replaced, wrapped or private optimiser fires none of Lightning's.
         self._undo.enter_context(register_optimizer_step_pre_hook(self._on_step))
         self._undo.enter_context(register_optimizer_step_post_hook(self._on_step_end))
@@ -74,9 +76,6 @@ class StepGuard(PortableCallback):
 
     def join(self, step: Step, watch: checks.Watch) -> None:
         self._steps[step] = watch
-        follows = not self._automatic or checks.runs_own_code(self._trainer, *_AFTER_BACKWARD)
-        step.engine.remembers = follows
-        step.may_wait = follows or checks.runs_own_code(self._trainer, "on_train_batch_end")
 
     def leave(self, step: Step) -> None:
         del self._steps[step]
@@ -88,15 +87,18 @@ class StepGuard(PortableCallback):
         self._wrap_optimizers()
         trainer, index = self._trainer, self._batch_index
         # The learning-rate finder runs batches of its own, with all callbacks taken out.
-        for step, watch in self._steps.items() if self._in_batch else ():
+        for step in self._steps if self._in_batch else ():
             if not self._begun:  # Only now is it sure that the batch runs.
                 # These counters also repeat a batch's draw when a save fell inside that batch.
                 key = (trainer.current_epoch, index, step.cadence.steps)
                 # SWA's last epoch only measures BatchNorm's statistics, which belong to μ.
                 trains = not internals.skips_backward(trainer)
-                step.begin_batch(position_of(trainer, index), *key, trains=trains)
+                position, logs = (
+                    internals.position_of(trainer, index),
+                    internals.is_logging_step(trainer),
+                )
+                step.begin_batch(position, *key, trains=trains, logs=logs)
             step.draw()
-            watch.after_draw(index)
         self._begun = True
         return method(*args, **kwargs)
 
@@ -107,13 +109,9 @@ class StepGuard(PortableCallback):
             self._wrapped = list(raw)
             pairs = zip(internals.optimizer_wrappers(self._trainer), raw, strict=False)
             for owner, optimizer in [*zip(raw, raw, strict=True), *pairs]:
-                for name in patches.own_methods(owner):
+                for name in checks.own_methods(owner):
                     around = partial(self._at_means, optimizer, name)
-                    patches.wrap(self._unwrap, owner, name, around)
-            for step in () if self._automatic else self._steps:
-                step.engine.refresh()
-                for optimizer in raw:  # Now, as parting banks later would interrupt a draw.
-                    step.engine.banks_of(parameter_ids(optimizer))
+                    _patches.wrap(self._unwrap, owner, name, around)
 
     def _identify(self, optimizer: Optimizer) -> _Stepper:
         listed = self._trainer.optimizers
@@ -124,7 +122,7 @@ class StepGuard(PortableCallback):
         for index, each in enumerate(listed):
             if not ids.isdisjoint(parameter_ids(each)):
                 return _Stepper(optimizer, index, ids)
-        if self._automatic or not any(step.engine.banks_of(ids) for step in self._steps):
+        if self._automatic or not any(step.engine.perturbs_any(ids) for step in self._steps):
             return _Stepper(optimizer, None, ids)
         number = self._unlisted.setdefault(min(ids), len(self._unlisted))
         return _Stepper(optimizer, len(listed) + number, ids)
@@ -133,7 +131,8 @@ class StepGuard(PortableCallback):
         if stepper.index is not None and stepper.index not in self._counted:
             self._counted.add(stepper.index)
             for step, watch in self._steps.items():
-                watch.before_optimizer()
+                if watch.awaits_gradients:
+                    watch.before_optimizer()
                 step.before_optimizer(stepper.index, stepper.ids, scale)
 
     def _gradients_ready(self, stepper: _Stepper) -> None:
@@ -192,12 +191,10 @@ class StepGuard(PortableCallback):
             with next(iter(self._steps)).exact():  # A validation may hold the rounded weights.
                 return method(*args, **kwargs)
         stepper, steps_ended = self._identify(optimizer), self._steps_ended
-        resumes = [step.engine.pause(stepper.ids) for step in self._steps]
+        resumes = [pause(step.engine, stepper.ids) for step in self._steps]
         self._running.append(stepper)
         if name == "step":
             args, kwargs = self._begin_step(stepper, (args, kwargs), resumes)
-        elif name.endswith("_step"):
-            self._gradients_ready(stepper)
         try:
             return method(*args, **kwargs)
         finally:
@@ -218,7 +215,7 @@ class StepGuard(PortableCallback):
     def on_before_zero_grad(self, *_: Any, **__: Any) -> None:
         # It runs between forward and backward, and is where people update a teacher.
         if self._shields_zero_grad and self._automatic:
-            self._resumes = [step.engine.pause(None) for step in self._steps]
+            self._resumes = [pause(step.engine, None) for step in self._steps]
 
     @override
     def on_before_backward(self, *_: Any, **__: Any) -> None:
@@ -228,16 +225,21 @@ class StepGuard(PortableCallback):
     @override
     def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # Manual optimisation may backpropagate through the same draw again.
-        for step in self._steps if self._automatic else ():
-            step.end_backward()
+        if self._automatic:
+            self._end_unchanged_draws(None)
+
+    def _end_unchanged_draws(self, ids: Ids) -> None:
+        # Whoever changed the draw, as adversarial training does, may take that back in a hook.
+        for step in self._steps:
+            if not (self._own_code_follows and step.engine.is_changed(ids)):
+                step.engine.restore(ids)
 
     @override
     def on_before_optimizer_step(
         self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer
     ) -> None:
         stepper = self._identify(optimizer)
-        for step in self._steps:
-            step.end_backward(stepper.ids)
+        self._end_unchanged_draws(stepper.ids)
         self._count(stepper, internals.scale_left_in_gradients(trainer, optimizer))
 
     def _end_batch(self, *_: Any, **__: Any) -> None:
@@ -250,7 +252,7 @@ class StepGuard(PortableCallback):
     def _leave_batches(self, *_: Any, **__: Any) -> None:
         self._end_batch()
         for step in self._steps:
-            step.engine.refuse_copies(may_wait=True, final=True)
+            step.refuse_written_back(final=True)
 
     on_train_batch_end = on_exception = _end_batch
     on_validation_start = on_train_epoch_end = on_train_end = _leave_batches

@@ -8,12 +8,9 @@ from lightning.pytorch.utilities import rank_zero_warn
 from typing_extensions import override
 
 from lightning_sdr._docs import inherit_arguments
-from lightning_sdr._names import is_a
 from lightning_sdr._seeding import run_seed
-from lightning_sdr.callbacks import checks, internals, logs
+from lightning_sdr.callbacks import checks, internals, logs, shipping
 from lightning_sdr.callbacks.base import PortableCallback
-from lightning_sdr.callbacks.evaluation import DeployedEvaluation
-from lightning_sdr.callbacks.position import position_of
 from lightning_sdr.callbacks.shared import NoiseCallback
 from lightning_sdr.callbacks.step_guard import StepGuard
 
@@ -21,7 +18,7 @@ from lightning_sdr.callbacks.step_guard import StepGuard
 @inherit_arguments
 @dataclass(kw_only=True, eq=False, repr=False)
 class WeightNoiseCallback(NoiseCallback, PortableCallback):
-    """Trains at the weights that `rule` draws. Optimisers and checkpoints see the exact ones.
+    """Trains at the weights that `rule` draws. The optimiser moves the exact ones.
 
     Args:
         log_histograms: Send a histogram of each σ to TensorBoard every epoch.
@@ -36,6 +33,7 @@ class WeightNoiseCallback(NoiseCallback, PortableCallback):
         super().__post_init__()
         self._watch: checks.Watch | None = None
         self._guard: StepGuard | None = None
+        self._wants_exact = False
 
     def __getstate__(self) -> dict[str, Any]:
         # A module may hold its callback, and be pickled or copied in the middle of a fit.
@@ -53,6 +51,10 @@ class WeightNoiseCallback(NoiseCallback, PortableCallback):
     @override
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._step.load_state_dict(state_dict)
+        # Lightning calls this after every `on_load_checkpoint`, which may load weights too.
+        if self._wants_exact:
+            self._step.load_exact()
+        self._wants_exact = False
 
     @override
     def on_load_checkpoint(
@@ -61,6 +63,11 @@ class WeightNoiseCallback(NoiseCallback, PortableCallback):
         internals.count_saved_batch(trainer)
         saved = checkpoint["callbacks"].get(self.state_key)
         fresh = not self._step.load_state_dict(saved)
+        if trainer.state.fn == "fit":
+            shipping.resume_average(trainer, checkpoint)
+        self._wants_exact = saved is not None and (
+            trainer.state.fn == "fit" or not self._step.ships_as(saved)
+        )
         if fresh and trainer.state.fn == "fit" and self.rule.uses("initial_state"):
             rank_zero_warn(f"The checkpoint has no σ for {self.state_key}, which starts fresh.")
 
@@ -70,6 +77,8 @@ class WeightNoiseCallback(NoiseCallback, PortableCallback):
             checks.check_strategy(trainer.strategy)
         if self._step.model is not pl_module:
             self._step.attach(pl_module, trainer.strategy.broadcast(run_seed()))
+        if self._step.rounds_evaluation or self._step.follows_norms:
+            shipping.wrap_saving(trainer)
 
     @override
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -78,11 +87,11 @@ class WeightNoiseCallback(NoiseCallback, PortableCallback):
     @override
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         checks.check_optimizers(trainer)
-        count, listed = len(trainer.optimizers), internals.callbacks_of(trainer)
+        count = len(trainer.optimizers)
         self._step.begin_run(
-            position_of(trainer, internals.batches_done_in_epoch(trainer)),
+            internals.position_of(trainer, internals.batches_done_in_epoch(trainer)),
             [trainer.global_step // count for _ in range(count)],
-            [c._step for c in listed if isinstance(c, WeightNoiseCallback) and c is not self],
+            [step for step in shipping.steps_of(trainer) if step is not self._step],
         )
         self._watch = self._watch or checks.Watch(trainer, self._step)
         self._guard = StepGuard.of(trainer)
@@ -98,7 +107,10 @@ class WeightNoiseCallback(NoiseCallback, PortableCallback):
             self._report(trainer)
 
     def _report(self, trainer: Trainer) -> None:
-        if self._watch and self._step.noisy and (figures := self.summary()):
+        if not (self._watch and self._step.noisy):
+            return
+        self._watch.report_unfreezing()
+        if figures := self.summary():
             logs.log_figures(trainer, self._named(self._log_name), figures)
             self._watch.judge_noise(figures.get("noise_to_weight", 0))
 
@@ -112,10 +124,11 @@ class WeightNoiseCallback(NoiseCallback, PortableCallback):
             logs.log_histograms(trainer, self._named(self._log_name), self.sigma)
 
     def _begin_evaluation(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._step.rounds_evaluation:
-            if trainer.state.fn != "fit" and self._step.engine.slots is None:
-                self._step.selection.warn_of_gaps(pl_module)
-            DeployedEvaluation(trainer, self._step)
+        step = self._step
+        if step.rounds_evaluation and trainer.state.fn != "fit" and step.engine.slots is None:
+            step.selection.warn_of_gaps(pl_module)
+        if step.changes_what_ships:
+            shipping.ShippedEvaluation.join(trainer)
 
     on_validation_start = on_test_start = on_predict_start = _begin_evaluation
 
@@ -123,14 +136,17 @@ class WeightNoiseCallback(NoiseCallback, PortableCallback):
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._watch:
             self._watch.report_missing_gradients()
-        averaged = any(is_a(c, "WeightAveraging") for c in internals.callbacks_of(trainer))
-        self._step.end_run("weight averaging replaces them with its own" if averaged else None)
-        self._detach()
+        self._leave_guard()
+        if self._step is shipping.steps_of(trainer)[0]:
+            shipping.end_after_all_hooks(trainer)
 
-    def _detach(self, *_: Any, **__: Any) -> None:
+    def _leave_guard(self) -> None:
         guard, self._guard, self._watch = self._guard, None, None
         if guard:
             guard.leave(self._step)
+
+    def _detach(self, *_: Any, **__: Any) -> None:
+        self._leave_guard()
         self._step.release()
 
     on_exception = teardown = _detach

@@ -9,7 +9,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 
 from lightning_sdr._errors import RefusalError
 from lightning_sdr._output import writing
-from lightning_sdr.callbacks.internals import callbacks_of
+from lightning_sdr.callbacks.shipping import rounding_callbacks
 from lightning_sdr.cli.failures import DIVERGED
 from lightning_sdr.cli.loading import (
     Checkpoint,
@@ -24,24 +24,23 @@ from lightning_sdr.cli.stages import check_not_diverged, has_stage, note_on_test
 from lightning_sdr.data.card import find_card
 from lightning_sdr.data.images import ImageDataModule
 from lightning_sdr.experiments.run.recording import Recorder
-from lightning_sdr.formats.floats import round_as_trained
+from lightning_sdr.formats.floats import awaits_rounding, round_as_trained
 from lightning_sdr.models.classifier import ImageClassifier
-from lightning_sdr.models.rounded import rounding_callbacks
 from lightning_sdr.recipes import Run, build, describe, resolve
 from lightning_sdr.recipes.checkpoints import safe_loading
 from lightning_sdr.recipes.files import Config
 from lightning_sdr.recipes.resolving import for_checkpoint
 
 
-class _RoundAsValidated(Callback):
-    """Rounds a checkpoint that was trained for it, where the config and the model would not."""
+class _RoundOlderCheckpoint(Callback):
+    """Rounds an older release's checkpoint, where the config and the model would not."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
 
     def _round(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        done = isinstance(pl_module, ImageClassifier) or rounding_callbacks(callbacks_of(trainer))
-        if self._checkpoint and not done:
+        done = isinstance(pl_module, ImageClassifier) or rounding_callbacks(trainer)
+        if awaits_rounding(self._checkpoint) and not done:
             round_as_trained(pl_module, self._checkpoint)
 
     on_validation_start = on_test_start = on_predict_start = _round
@@ -101,7 +100,7 @@ def _build(
     if config["trainer"]["logger"] in (None, True):
         options["logger"] = False
     # Lightning warns of a checkpoint's callback that is absent. This one writes nothing.
-    callbacks = [Recorder(), _RoundAsValidated(checkpoint)]
+    callbacks = [Recorder(), _RoundOlderCheckpoint(checkpoint)]
     sized = for_checkpoint(config, card) if ckpt_path else config
     run = build(sized, callbacks=callbacks, **options)
     if not has_stage(run, command):

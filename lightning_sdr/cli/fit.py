@@ -16,7 +16,7 @@ from torch.nn.parameter import is_lazy
 
 from lightning_sdr._errors import RefusalError
 from lightning_sdr._output import writing_to
-from lightning_sdr.callbacks.internals import callbacks_of
+from lightning_sdr.callbacks.shipping import rounding_callbacks
 from lightning_sdr.cli.checkpoints import LastCheckpoint, WholeWindows
 from lightning_sdr.cli.failures import is_out_of_memory
 from lightning_sdr.cli.loading import (
@@ -43,8 +43,9 @@ from lightning_sdr.data.images import ImageDataModule
 from lightning_sdr.data.limits import check_memory
 from lightning_sdr.data.notices import few, notify
 from lightning_sdr.experiments.run.recording import Recorder
+from lightning_sdr.formats.floats import exact_weights
 from lightning_sdr.models.classifier import ImageClassifier
-from lightning_sdr.models.rounded import rounding_callbacks
+from lightning_sdr.noise.shipping import load_exact
 from lightning_sdr.recipes import Run, build, describe, resolve
 from lightning_sdr.recipes.building import refusing_bad_settings
 from lightning_sdr.recipes.checkpoints import safe_loading
@@ -122,7 +123,7 @@ def _name_unrounded_layers(config: Config, run: Run) -> None:
         return
     weights = run.model.named_parameters()
     frozen = [name for name, one in weights if not one.requires_grad and one.dim() > 1]
-    if frozen and rounding_callbacks(callbacks_of(run.trainer)):
+    if frozen and rounding_callbacks(run.trainer):
         notify(f"The frozen {few(frozen)} stay exact; --weight_noise.frozen true rounds them too.")
 
 
@@ -136,6 +137,7 @@ def _prepare_loading(run: Run, path: str, *, resuming: bool) -> None:
     else:
         run.model.configure_model()
         load_weights(run.model, path, checkpoint)
+        load_exact(run.model, exact_weights(checkpoint))
 
 
 def _fit_and_test(run: Run, ckpt_path: str | None) -> dict[str, float]:

@@ -18,7 +18,12 @@ from lightning_sdr.cli.run_folders import new_folder
 from lightning_sdr.data.card import DataCard, find_card
 from lightning_sdr.data.images import ImageDataModule
 from lightning_sdr.data.notices import notify
-from lightning_sdr.formats.floats import round_as_trained, trained_rules
+from lightning_sdr.formats.floats import (
+    awaits_rounding,
+    exact_weights,
+    round_as_trained,
+    trained_rules,
+)
 from lightning_sdr.models.classifier import CLASS_KEY
 from lightning_sdr.noise.rules.rounding import Rounding
 from lightning_sdr.recipes import describe, resolve
@@ -97,11 +102,15 @@ def load_trained(request: Request) -> Trained:
     model.on_load_checkpoint(checkpoint)
     load_weights(model, str(request.ckpt_path), checkpoint)
     _check_records_rounding(request, checkpoint)
-    rounded = round_as_trained(model.float(), checkpoint)
+    # With evaluate_rounded=False, it is the exact weights that were validated.
+    was_rounded = awaits_rounding(checkpoint) or exact_weights(checkpoint)
+    rules = trained_rules(checkpoint) if was_rounded else []
+    model.float()
+    rounded = round_as_trained(model, checkpoint) if rules else list(exact_weights(checkpoint))
     named = request.run_config or request.names_model
     name = describe(request.args).name if named else Path(str(request.ckpt_path)).stem
     classifier = PixelClassifier(model, card).eval()
-    trained = Trained(classifier, card, config, name, rounded, trained_rules(checkpoint))
+    trained = Trained(classifier, card, config, name, rounded, rules)
     _check_gives_logits(trained, str(request.ckpt_path))
     return trained
 

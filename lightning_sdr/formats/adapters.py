@@ -8,7 +8,7 @@ from torch import nn
 
 from lightning_sdr._errors import RefusalError
 from lightning_sdr._names import is_a
-from lightning_sdr.noise import lora
+from lightning_sdr.noise.model import lora
 
 
 def check_merged(model: nn.Module) -> None:

@@ -10,11 +10,12 @@ from torch import Tensor, nn
 
 from lightning_sdr._errors import RefusalError
 from lightning_sdr.formats.merging import merged
+from lightning_sdr.noise import shipping
 from lightning_sdr.noise.engine import Engine
-from lightning_sdr.noise.memory import untracked
+from lightning_sdr.noise.model.memory import untracked
+from lightning_sdr.noise.model.selection import Globs, Selection, unwrapped
 from lightning_sdr.noise.rules.base import NoiseRule
 from lightning_sdr.noise.rules.rounding import Rounding
-from lightning_sdr.noise.selection import Globs, Selection, unwrapped
 
 
 def exactly(names: Sequence[str]) -> list[str]:
@@ -37,30 +38,40 @@ def round_weights(
     The exact values are gone afterwards.
     """
     engine = rounding_engine(model, rule, include, exclude)
-    try:
-        engine.deploy()
-    except BaseException:
-        engine.restore()
-        raise
-    engine.commit()
+    shipping.ship(engine)
     return [slot.name for slot in engine.active_slots()]
 
 
-def _rounding_states(checkpoint: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+def rounding_states(checkpoint: Mapping[str, Any]) -> list[Mapping[str, Any]]:
     states = checkpoint.get("callbacks", {}).items()
     ours = [saved for key, saved in states if str(key).startswith("WeightNoise")]
     return [saved for saved in ours if saved.get("rule", {}).get("grid") and saved.get("perturbed")]
 
 
+def exact_weights(checkpoint: Mapping[str, Any]) -> dict[str, Tensor]:
+    """Return the exact values of the weights that a checkpoint's `state_dict` holds rounded."""
+    states = checkpoint.get("callbacks", {}).items()
+    ours = (saved for key, saved in states if str(key).startswith("WeightNoise"))
+    return {name: value for saved in ours for name, value in saved.get("exact", {}).items()}
+
+
+def awaits_rounding(checkpoint: Mapping[str, Any]) -> bool:
+    """Before version 3 of a rule's state, a `state_dict` held the exact weights."""
+    return any(saved["version"] < 3 for saved in rounding_states(checkpoint))
+
+
 def trained_rules(checkpoint: Mapping[str, Any]) -> list[tuple[Rounding, list[str]]]:
-    """Return the rule of each `Rounding` callback in a checkpoint, and its `include`."""
-    states = _rounding_states(checkpoint)
-    if any(saved["rule"]["grid"]["bits"] is None for saved in states):
-        raise RefusalError(
-            "The checkpoint was trained with Rounding(quantizer=...), and a checkpoint holds no "
-            "function; call round_weights(model, Rounding(quantizer=...))."
-        )
-    return [(Rounding(**saved["rule"]["grid"]), exactly(saved["perturbed"])) for saved in states]
+    """Return each `Rounding` of a checkpoint that has a built-in grid, and its `include`."""
+    rules = []
+    for saved in rounding_states(checkpoint):
+        if saved["rule"]["grid"]["bits"] is not None:
+            rules.append((Rounding(**saved["rule"]["grid"]), exactly(saved["perturbed"])))
+        elif not saved.get("exact"):
+            raise RefusalError(
+                "The checkpoint was trained with Rounding(quantizer=...), and a checkpoint holds "
+                "no function; call round_weights(model, Rounding(quantizer=...))."
+            )
+    return rules
 
 
 @contextmanager
@@ -84,10 +95,15 @@ def _in_saved_dtypes(model: nn.Module, saved: Mapping[str, Tensor]) -> Iterator[
 
 @untracked()
 def round_as_trained(model: nn.Module, checkpoint: Mapping[str, Any]) -> list[str]:
-    """Round in place what a loaded checkpoint's `Rounding` callbacks rounded; return the names."""
+    """Round in place what a loaded checkpoint's `Rounding` callbacks rounded; return the names.
+
+    Weights that the checkpoint holds rounded stay so, and LoRA adapters are merged into them.
+    """
     if not (rules := trained_rules(checkpoint)):
         return []
-    merges = any(saved["rule"].get("merge_lora") for saved in _rounding_states(checkpoint))
+    merges = any(saved["rule"].get("merge_lora") for saved in rounding_states(checkpoint))
+    if merges:  # A rounded sum, less ΔW and plus ΔW again, would lie just off the grid.
+        shipping.load_exact(model, exact_weights(checkpoint))
     with (
         _in_saved_dtypes(model, checkpoint.get("state_dict", {})),
         merged(model, merges, keep=True),

@@ -7,12 +7,12 @@ from torch import Tensor, nn
 
 from lightning_sdr._errors import RefusalError
 from lightning_sdr.formats.floats import rounding_engine
-from lightning_sdr.noise import shards
-from lightning_sdr.noise.grids import GRIDS, Levels
-from lightning_sdr.noise.presenter import masks
+from lightning_sdr.noise.model import shards
+from lightning_sdr.noise.model.memory import find_masks
+from lightning_sdr.noise.model.selection import Globs
 from lightning_sdr.noise.rules.base import NoiseRule
+from lightning_sdr.noise.rules.grids import Levels
 from lightning_sdr.noise.rules.rounding import Rounding
-from lightning_sdr.noise.selection import Globs
 
 
 @dataclass(frozen=True)
@@ -51,17 +51,18 @@ def integer_weights(
     slots = engine.active_slots()
     pairs = [(shards.gathered(slot.parameter).detach(), slot.context) for slot in slots]
     records = []
-    for slot, (weight, context), known in zip(slots, pairs, rule.recognise(pairs), strict=True):
-        if masks(weight).any():
+    rounded = rule.already_deployed(pairs)
+    for slot, (weight, context) in zip(slots, pairs, strict=True):
+        if find_masks(weight) is not None:
             raise RefusalError(
                 f"{slot.name!r} has masked or non-finite entries, which no integer stands for; "
                 "name it in exclude."
             )
-        groups, axis = rule.grouped(weight, context), context.layout.input_axis
-        integers, scales = known or GRIDS[rule.grid].levels(groups, bits)
+        size, axis = rule.grouped(weight, context).shape[1], context.layout.input_axis
+        integers, scales = rule.levels(weight, context, rounded=slot.name in rounded)
         integers = integers.reshape(weight.shape).to(torch.int8)
         scales = scales.reshape(*weight.shape[:axis], -1, *weight.shape[axis + 1 :])
         records.append(
-            IntegerWeight(slot.names, slot.parameter, integers, scales, bits, groups.shape[1], axis)
+            IntegerWeight(slot.names, slot.parameter, integers, scales, bits, size, axis)
         )
     return records

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from lightning_sdr.noise import shards
-from lightning_sdr.noise.lora import adapters, adding, delta
+from lightning_sdr.noise.model import shards
+from lightning_sdr.noise.model.lora import adapters, adding, delta
 
 
 @contextmanager

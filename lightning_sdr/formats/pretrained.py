@@ -16,9 +16,9 @@ from lightning_sdr._output import staging
 from lightning_sdr.formats import adapters, packing
 from lightning_sdr.formats.integers import IntegerWeight, integer_weights
 from lightning_sdr.formats.torchao import held_integers
-from lightning_sdr.noise import shards
+from lightning_sdr.noise.model import shards
+from lightning_sdr.noise.model.selection import Globs
 from lightning_sdr.noise.rules.base import NoiseRule
-from lightning_sdr.noise.selection import Globs
 
 
 def save_pretrained(

@@ -14,8 +14,8 @@ from lightning_sdr._names import is_a, some_names
 from lightning_sdr._versions import require
 from lightning_sdr.formats.floats import round_weights
 from lightning_sdr.formats.integers import IntegerWeight, integer_weights
+from lightning_sdr.noise.model.selection import Globs
 from lightning_sdr.noise.rules.base import NoiseRule
-from lightning_sdr.noise.selection import Globs
 
 _FORWARDS = (nn.Linear.forward, nn.Conv2d.forward, nn.Embedding.forward)
 

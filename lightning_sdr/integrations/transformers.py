@@ -1,7 +1,8 @@
 """Any rule for perturbing weights, as a callback of Hugging Face's `Trainer`."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial, update_wrapper
 from pathlib import Path
@@ -15,8 +16,9 @@ from lightning_sdr._docs import inherit_arguments
 from lightning_sdr._errors import RefusalError
 from lightning_sdr.callbacks.shared import NoiseCallback
 from lightning_sdr.integrations import _transformers_run as run
-from lightning_sdr.noise.selection import unwrapped
-from lightning_sdr.noise.step import Step
+from lightning_sdr.noise.cadence import Cadence
+from lightning_sdr.noise.model.selection import unwrapped
+from lightning_sdr.noise.step import Step, as_shipped, end_run
 
 __all__ = ["WeightNoiseCallback"]
 
@@ -27,7 +29,7 @@ _EVALUATIONS = ("evaluate", "predict", "prediction_step")
 @inherit_arguments
 @dataclass(eq=False, repr=False)
 class WeightNoiseCallback(NoiseCallback, TrainerCallback):  # type: ignore[misc]
-    """Trains at the weights that `rule` draws. The optimiser and saved models see the exact ones.
+    """Trains at the weights that `rule` draws. The optimiser moves the exact ones.
 
     The default `seed` is the Trainer's, and `name` is part of a file's name.
     """
@@ -42,7 +44,7 @@ class WeightNoiseCallback(NoiseCallback, TrainerCallback):  # type: ignore[misc]
         self._file_name = self._named("weight_noise").replace("/", "-") + ".pt"
         self._length: run.Length | None = None
         self._in_window = 0
-        self._evaluating = False
+        self._is_shipped = False
         self._wrapped: object = None
 
     def _attach(self, trainer: Any) -> None:
@@ -53,6 +55,7 @@ class WeightNoiseCallback(NoiseCallback, TrainerCallback):  # type: ignore[misc]
             wrappers = {"training_step": self._training_step, "log": self._log}
             wrappers |= {
                 run.SAVES_TRAINING_STATE: self._save,
+                "save_model": self._save_model,
                 "evaluation_loop": self._evaluation_loop,
             }
             wrappers |= dict.fromkeys(_EVALUATIONS, self._evaluate)
@@ -96,12 +99,33 @@ class WeightNoiseCallback(NoiseCallback, TrainerCallback):  # type: ignore[misc]
         self._length, self._in_window = run.Length(trainer, given["train_dataloader"]), 0
         position = self._length.position(state.global_step, 0)
         self._step.begin_run(position, [state.global_step], [other._step for other in others])
-        self._step.may_wait = True  # The Trainer itself reads each batch's loss.
 
     def _load(self, path: Path) -> None:
         saved = torch.load(path, "cpu", weights_only=True) if path.exists() else None
         if not self._step.load_state_dict(saved) and self.rule.uses("initial_state"):
             warnings.warn(f"{path} holds no state of this rule, which starts fresh.", stacklevel=2)
+        self._step.load_exact()
+
+    def _steps(self, trainer: Any) -> list[Step]:
+        return [self._step, *(other._step for other in self._others(trainer))]
+
+    @contextmanager
+    def _as_shipped(self, trainer: Any, *, in_state_dict: bool = False) -> Iterator[None]:
+        """One callback does this for all, whose wrappers then find it done."""
+        callbacks = [self, *self._others(trainer)]
+        before = [callback._is_shipped for callback in callbacks]
+        try:
+            for callback in callbacks:
+                callback._is_shipped = True
+            with as_shipped(self._steps(trainer), in_state_dict=in_state_dict):
+                yield
+        finally:
+            for callback, was_shipped in zip(callbacks, before, strict=True):
+                callback._is_shipped = was_shipped
+
+    def _save_model(self, trainer: Any, method: _Method, *args: Any, **kwargs: Any) -> Any:
+        with self.exact(), self._as_shipped(trainer, in_state_dict=True):
+            return method(*args, **kwargs)
 
     def _save(self, trainer: Any, method: _Method, output_dir: str) -> None:
         method(output_dir)
@@ -120,7 +144,8 @@ class WeightNoiseCallback(NoiseCallback, TrainerCallback):  # type: ignore[misc]
             return method(*args, **kwargs)
         self._wrapped = trainer.model_wrapped
         step, key = self._step, (trainer.state.global_step, self._in_window)
-        step.begin_batch(self._length.position(*key), *key)
+        logs = (trainer.state.global_step + 1) % max(1, trainer.state.logging_steps) == 0
+        step.begin_batch(self._length.position(*key), *key, logs=logs)
         run.set_optimizer_mode(trainer, "train")
         try:
             step.draw()
@@ -143,30 +168,26 @@ class WeightNoiseCallback(NoiseCallback, TrainerCallback):  # type: ignore[misc]
             return method(*args, **kwargs)
 
     def _evaluation_loop(self, trainer: Any, method: _Method, *args: Any, **kwargs: Any) -> Any:
-        if not (self._evaluating and self._step.engine.is_changed(None)):
+        if not (self._is_shipped and self._step.engine.is_changed(None)):
             return self._evaluate(trainer, method, *args, **kwargs)
         # A subclass's `evaluate` has swapped in other weights, such as an average.
-        (inner := Step(self.rule, self)).attach(self._step.engine.model, 0)
+        (inner := Step(self._step.selection, Cadence())).attach(self._step.engine.model, 0)
         with inner.holding(None):
             return method(*args, **kwargs)
 
     def _evaluate(self, trainer: Any, method: _Method, *args: Any, **kwargs: Any) -> Any:
         others, step = self._others(trainer), self._step
-        if self._evaluating or not step.rounds_evaluation or step.engine.held:
+        if self._is_shipped or not step.changes_what_ships or step.engine.held:
             return method(*args, **kwargs)
         step.selection.check_disjoint(
             step.engine.refresh(), (o._step.engine.refresh() for o in others)
         )
         run.set_optimizer_mode(trainer, "eval")
-        self._evaluating = True
-        try:
-            with step.holding(None):
-                return method(*args, **kwargs)
-        finally:
-            self._evaluating = False
+        with self._as_shipped(trainer):
+            return method(*args, **kwargs)
 
     def on_prediction_step(self, *_: Any, **__: Any) -> None:
-        if self._step.rounds_evaluation and not self._evaluating:
+        if self._step.rounds_evaluation and not self._is_shipped:
             trainer = run.calling_trainer()[0]
             if self not in getattr(trainer, "_weight_noise_callbacks", ()):
                 self._attach(trainer)
@@ -185,7 +206,10 @@ class WeightNoiseCallback(NoiseCallback, TrainerCallback):  # type: ignore[misc]
         method(logs, *args, **kwargs)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        earlier = state.best_model_checkpoint and args.load_best_model_at_end
-        self._step.end_run("an earlier model was loaded" if earlier else None)
-        self._step.release()
-        self._length = None
+        trainer, self._length = run.calling_trainer()[0], None
+        # The best model, which the Trainer has just loaded, was saved as it was evaluated.
+        best = state.best_model_checkpoint if args.load_best_model_at_end else None
+        if best and (path := Path(best, self._file_name)).exists():
+            self._step.exact_weights = torch.load(path, "cpu", weights_only=True).get("exact", {})
+        if all(other._length is None for other in self._others(trainer)):
+            end_run(self._steps(trainer), self._wrapped, measure=not best)

@@ -18,20 +18,22 @@ from lightning_sdr._errors import RefusalError
 from lightning_sdr._seeding import derive_seed, seeded_global_generator
 from lightning_sdr.callbacks.internals import (
     batches_done,
-    callbacks_of,
     datamodule_of,
     only_on_the_class,
     trainer_of,
 )
+from lightning_sdr.callbacks.shipping import rounding_callbacks
 from lightning_sdr.data.card import DataCard, find_card
 from lightning_sdr.data.images import ImageDataModule
 from lightning_sdr.data.progress import SavedSeed
-from lightning_sdr.formats.floats import round_as_trained, trained_rules
-from lightning_sdr.models.rounded import (
-    record_rounding,
-    rounding_callbacks,
+from lightning_sdr.formats.floats import (
+    awaits_rounding,
+    exact_weights,
+    round_as_trained,
+    rounding_states,
 )
 from lightning_sdr.models.scores import Scores
+from lightning_sdr.noise.shipping import load_exact
 
 _SEED_KEY = "dropout_seed"
 # With the hyperparameters, it lets a checkpoint be used without its run's config.
@@ -85,29 +87,33 @@ class ImageClassifier(LightningModule):
         self.test_scores = Scores(num_classes, top5=self._top5)
         self._seed = SavedSeed()
         self._card: DataCard | None = None
-        # A checkpoint whose weights are being loaded, and are still to be rounded.
-        self._unrounded: dict[str, Any] | None = None
+        # The checkpoint whose weights are being loaded, if more is to be done with them.
+        self._loading: dict[str, Any] | None = None
 
     @only_on_the_class
     @override
     def load_from_checkpoint(cls, *args: Any, rounded: bool = True, **kwargs: Any) -> Self:
-        """Load as Lightning does. Weights trained with `Rounding` are rounded as in validation.
+        """Load as Lightning does. Weights trained with `Rounding` are those that were validated.
 
         Args:
-            rounded: False keeps the exact weights, to train on or to round to another width.
+            rounded: False gives the exact weights, to train on or to round to another width.
         """
         model = super().load_from_checkpoint(*args, **kwargs)
-        if rounded:
-            model._round_loaded()
-        model._unrounded = None
+        if not rounded:
+            load_exact(model, exact_weights(model._loading or {}))
+            model._loading = None
+        model._round_older_checkpoint()
         return model
 
-    def _round_loaded(self) -> None:
-        checkpoint, self._unrounded = self._unrounded, None
-        if checkpoint:
-            round_as_trained(self, checkpoint)
+    def _round_older_checkpoint(self) -> None:
+        checkpoint, self._loading = self._loading, None
+        if checkpoint and awaits_rounding(checkpoint):
+            try:
+                round_as_trained(self, checkpoint)
+            except RefusalError as error:  # The user needs the model to round it.
+                rank_zero_warn(str(error))
 
-    on_validation_start = on_test_start = on_predict_start = _round_loaded
+    on_validation_start = on_test_start = on_predict_start = _round_older_checkpoint
 
     @override
     def forward(self, images: Tensor) -> Tensor:
@@ -192,7 +198,6 @@ class ImageClassifier(LightningModule):
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint[_SEED_KEY] = self._seed.state_dict()
         checkpoint[CLASS_KEY] = f"{type(self).__module__}.{type(self).__qualname__}"
-        record_rounding(checkpoint, callbacks_of(self.trainer))
         saved = checkpoint.get(self.CHECKPOINT_HYPER_PARAMS_KEY, {})
         saved.update({name: _primitive(value) for name, value in saved.items()})
 
@@ -201,16 +206,11 @@ class ImageClassifier(LightningModule):
         self._card = find_card(checkpoint)
         if _SEED_KEY in checkpoint:
             self._seed.load_state_dict(checkpoint[_SEED_KEY])
-        self._unrounded = None
         # A fit goes on from the exact weights, and a callback rounds for itself.
         trainer = trainer_of(self)
-        if trainer and (trainer.state.fn == "fit" or rounding_callbacks(callbacks_of(trainer))):
-            return
-        try:
-            if trained_rules(checkpoint):
-                self._unrounded = {key: checkpoint[key] for key in ("callbacks", "state_dict")}
-        except RefusalError as error:  # The user needs the model to round it.
-            rank_zero_warn(str(error))
+        in_hand = trainer and (trainer.state.fn == "fit" or rounding_callbacks(trainer))
+        parts = {key: checkpoint.get(key, {}) for key in ("callbacks", "state_dict")}
+        self._loading = None if in_hand or not rounding_states(parts) else parts
 
 
 def _widened(logits: Tensor) -> Tensor:

@@ -8,6 +8,9 @@ from lightning_sdr._checks import check_integer
 from lightning_sdr._errors import RefusalError
 from lightning_sdr.noise.context import Position
 
+# Half an epoch of the paper's CIFAR runs. It stands in for the rule's own share of an epoch.
+_STEPS_BETWEEN_UPDATES_IN_A_STREAM = 250
+
 
 class Cadence:
     """Counts each optimiser's steps, as Lightning's `global_step` sums them and misses raw ones.
@@ -17,7 +20,15 @@ class Cadence:
         repeats: How many steps were not the first of their batch.
     """
 
-    def __init__(self, per_epoch: int | None, every_n_steps: int | None, start_step: int) -> None:
+    def __init__(
+        self,
+        per_epoch: int | None = None,
+        every_n_steps: int | None = None,
+        start_step: int = 0,
+        *,
+        by_default: int | None = None,
+    ) -> None:
+        """`by_default` is the updates in an epoch if neither cadence is given."""
         if per_epoch is not None and every_n_steps is not None:
             raise RefusalError(
                 f"Give updates_per_epoch or every_n_steps, not both; got {per_epoch} "
@@ -25,10 +36,11 @@ class Cadence:
             )
         if per_epoch is not None:
             per_epoch = check_integer("updates_per_epoch", per_epoch, 1)
+        self._by_default = by_default if per_epoch is None and every_n_steps is None else None
         self.per_epoch = per_epoch
-        self._every = (
-            1 if every_n_steps is None else check_integer("every_n_steps", every_n_steps, 1)
-        )
+        self._every = _STEPS_BETWEEN_UPDATES_IN_A_STREAM if self._by_default else 1
+        if every_n_steps is not None:
+            self._every = check_integer("every_n_steps", every_n_steps, 1)
         self._start_step = check_integer("start_step", start_step, 0)
         self._position, self._steps_before_batch = Position(), 0
         self._steps: list[int] = []
@@ -46,6 +58,8 @@ class Cadence:
 
     def begin_run(self, position: Position, steps: list[int]) -> None:
         """`steps` are the trainer's counts, for a run that is under way when the noise joins it."""
+        if self._by_default:
+            self.per_epoch = None if math.isinf(position.per_epoch) else self._by_default
         if self.per_epoch and math.isinf(position.per_epoch):
             raise RefusalError(
                 "The training data has no length, so updates_per_epoch cannot be placed; "

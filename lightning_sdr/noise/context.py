@@ -6,8 +6,11 @@ from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
-from lightning_sdr.noise.layout import Layout
+from lightning_sdr.noise.model import shards
+from lightning_sdr.noise.model.layout import Layout
+from lightning_sdr.noise.model.memory import norm
 
 
 @dataclass(frozen=True)
@@ -43,7 +46,6 @@ class Clock:
         progress: The share of the run that is done, or None if its end is unknown.
         draw: Names the present draw, with the seed and the rank.
         repeats: How many of the steps were not the first of their batch.
-        unbounded: The run began in a release that had no `max_ratio`.
     """
 
     seed: int
@@ -52,7 +54,6 @@ class Clock:
     progress: float | None = None
     draw: str = ""
     repeats: int = 0
-    unbounded: bool = False
 
 
 @dataclass(eq=False)
@@ -67,8 +68,7 @@ class WeightContext:
         early: Whether it lies in the first half of the selected tensors.
         padding_row: An embedding's padding row within the tensor that the rule gets, if any.
         layout: Where its input and output channels lie.
-        drawn_sigma: The σ of the latest draw of the form μ + σ·ε.
-        is_random: Whether the latest draw used random numbers.
+        shared_by: The processes that hold the other parts of the tensor that the rule gets.
     """
 
     name: str
@@ -78,10 +78,16 @@ class WeightContext:
     early: bool = False
     padding_row: int | None = None
     layout: Layout = field(default_factory=Layout)
-    drawn_sigma: Tensor | None = None
-    is_random: bool = False
+    shared_by: tuple[ProcessGroup, ...] = ()
 
     def per_channel(self, weight: Tensor, reduce: Callable[[Tensor, list[int]], Tensor]) -> Tensor:
         """Apply `reduce(values, axes)` to each output channel, in a shape that broadcasts."""
         channels = weight.reshape(self.layout.channels(weight.shape))
         return self.layout.spread(reduce(channels, [1, 3]), weight.shape)
+
+    def rms(self, weight: Tensor) -> Tensor:
+        """Return the whole tensor's root mean square in float32, also if `weight` is a shard."""
+        size = norm(weight).float()
+        if self.shared_by:
+            size = shards.sum_over(self.shared_by, size.square()).sqrt()
+        return size * (1 / math.sqrt(self.shape.numel()))

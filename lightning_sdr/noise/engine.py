@@ -4,35 +4,33 @@ The contract with others who write to the weights: outside a draw the weights ar
 whatever they add to a draw is added to μ.
 """
 
-from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Collection, Mapping
 from functools import reduce
-from itertools import compress
-from typing import Any
+from operator import attrgetter
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.grad_mode import _unsafe_preserve_version_counter
-from torch.distributed import ProcessGroup, get_global_rank
+from torch.distributed import ProcessGroup
 from torch.optim import Optimizer
 
 from lightning_sdr._errors import RefusalError
-from lightning_sdr._names import some_names
-from lightning_sdr._versions import is_older
-from lightning_sdr.noise import kernels, shards
-from lightning_sdr.noise.bank import Bank
+from lightning_sdr.noise import kernels
 from lightning_sdr.noise.context import Clock
-from lightning_sdr.noise.leaks import DerivedWeights, MeansInStateDict
-from lightning_sdr.noise.memory import Aliases, untracked
-from lightning_sdr.noise.presenter import Kind
-from lightning_sdr.noise.selection import Selection, Slot
-from lightning_sdr.noise.snapshot import Snapshot
+from lightning_sdr.noise.model import derived, shards
+from lightning_sdr.noise.model.changes import ChangeDetector, sharded_modules
+from lightning_sdr.noise.model.memory import Aliases, untracked
+from lightning_sdr.noise.model.selection import Selection, Slot
+from lightning_sdr.noise.weight import Weight
+from lightning_sdr.noise.writers.state_dicts import StateDictHooks
 
-_ONE_COUNTER_AT_A_TIME = is_older("torch", "2.7")
+if TYPE_CHECKING:
+    from lightning_sdr.noise.kernels.bank import FusedBank
 
 # The ids of some parameters. None is all of them.
 Ids = Collection[int] | None
+# Some parameters: in fused banks, and one by one.
+Holders = tuple[list["FusedBank"], list[Weight]]
 
 
 def parameter_ids(optimizer: Optimizer) -> set[int]:
@@ -40,61 +38,66 @@ def parameter_ids(optimizer: Optimizer) -> set[int]:
     return {id(parameter) for group in groups for parameter in group["params"]}
 
 
-def _versions_of(parameters: tuple[Tensor, ...]) -> ExitStack:
-    """Return a context whose end sets autograd's version counters back to what they are now."""
-    stack = ExitStack()
-    for some in parameters if _ONE_COUNTER_AT_A_TIME else [parameters]:
-        stack.enter_context(_unsafe_preserve_version_counter(some))
-    return stack
+def _trained(holders: Holders) -> "list[FusedBank | Weight]":
+    both: list[FusedBank | Weight] = [*holders[0], *holders[1]]
+    return [holder for holder in both if holder.is_trained]
 
 
 class Engine:
-    """Sorts the selected parameters into banks, and takes those through a draw together.
+    """Takes the selected parameters through a draw: one at a time, or on CUDA in fused banks.
 
     Attributes:
-        remembers: Keep a copy of each draw, as code that may write it back follows backward.
+        weights: Each perturbed parameter, whichever form serves it.
+        banks: The groups of those that the kernels serve.
+        is_deployed: The latest draw is of the weights that will ship.
+        shared_by: The processes over which FSDP2 splits any weight.
     """
 
     def __init__(self, model: nn.Module, selection: Selection, seed: int) -> None:
         self.model, self.selection, self.rule = model, selection, selection.rule
         self.clock = Clock(seed)
         self.slots: list[Slot] | None = None
-        self.remembers = self._deployed = False
-        self._forget_banks()
+        self.is_deployed = False
+        self._forget_weights()
 
-    def _forget_banks(self) -> None:
-        self.banks: list[Bank] = []
+    def _forget_weights(self) -> None:
+        self.weights: list[Weight] = []
+        self.banks: list[FusedBank] = []
+        self._in_no_bank: list[Weight] | None = None  # Known from the first draw on.
+        self._plain: dict[Weight, None] = {}  # Those that the plain form serves in this step.
+        self._optimizers: set[frozenset[int]] = set()
+        self.shared_by: tuple[ProcessGroup, ...] = ()
         self._neighbours: Mapping[int, set[int]] = {}
-        self._snapshot: Snapshot | None = None
-        self._derived = DerivedWeights(nn.Module())
-        self._hook = MeansInStateDict(None, (), {})
-        self._has_drawn = False
+        self._changes: ChangeDetector | None = None
+        self._hooked_modules: list[nn.Module] = []
+        self.hooks = StateDictHooks(None, (), {})
 
     def __getstate__(self) -> dict[str, Any]:
-        # Pickling would part the banks' views from the memory that they share.
+        # A copy of the model has other memory, so its engine makes its buffers anew.
         copy = object.__new__(Engine)
         copy.__dict__.update(self.__dict__)
-        copy._forget_banks()
+        copy._forget_weights()
         return copy.__dict__
 
     @property
     def held(self) -> bool:
-        return any(bank.held for bank in self.banks)
+        return any(map(attrgetter("held"), (*self.banks, *self._plain)))
 
     def release(self) -> None:
-        """Free everything but the rule's state."""
+        """Leave μ in the model, and free everything but the rule's state."""
         self.restore()
-        self._forget_banks()
+        self._forget_weights()
 
     def reset(self) -> None:
-        """Forget that too."""
+        """Release the model, and drop the rule's state and the clock."""
         self.release()
         self.slots, self.clock = None, Clock(self.clock.seed)
 
     def select(self) -> list[Slot]:
-        """Match the globs against the model as it is now, and free the banks."""
+        """Match the globs against the model as it is now."""
         self.release()
-        Snapshot(self.model, ()).reshard()
+        for module in sharded_modules(self.model):
+            module.reshard()
         self.slots = self.selection.apply(self.model, self.clock, self.slots)
         self.rule.check([slot.context for slot in self.active_slots()])
         return self.slots
@@ -103,165 +106,218 @@ class Engine:
         return list(filter(self.selection.is_active, self.slots or ()))
 
     def refresh(self) -> list[Slot]:
-        """Rebuild the banks if the model has changed since they were built."""
-        if not (self.held or (self._snapshot and self._snapshot.matches())):
-            self.select()
-            self._build_banks()
+        """Make the weights anew if the model has changed since they were made."""
+        if not self.held and (self._changes is None or self._changes.has_changed()):
+            slots, active = self.select(), self.active_slots()
+            aliases = Aliases(self.model, (slot.parameter for slot in active))
+            with untracked():
+                own = [slot for slot in active if id(slot.parameter) not in aliases.hosts]
+                self.weights = [Weight(slot, self.rule) for slot in own]
+            self._plain = dict.fromkeys(self.weights)
+            self.shared_by = tuple({g: None for w in self.weights for g in w.shared_by})
+            self._neighbours = aliases.neighbours
+            self.hooks = StateDictHooks(self.model, self.weights, aliases.hosts)
+            self._hooked_modules = derived.hooked_modules(self.model)
+            self._changes = ChangeDetector(self.model, slots)
         return self.slots or []
 
-    @untracked()
-    def _build_banks(self) -> None:
-        active = self.active_slots()
-        aliases = Aliases(self.model, (slot.parameter for slot in active))
-        members: dict[Kind, list[Slot]] = defaultdict(list)
-        for slot in active:
-            if (key := id(slot.parameter)) not in aliases.hosts:
-                members[kernels.kind_of(slot, self.rule, key in aliases.neighbours)].append(slot)
-        self.banks = [kernels.bank_of(kind, self.rule, alike) for kind, alike in members.items()]
-        self._neighbours = aliases.neighbours
-        self._hook = MeansInStateDict(self.model, self.banks, aliases.hosts)
-        self._derived = DerivedWeights(self.model)
-        self._snapshot = Snapshot(self.model, self.slots or ())
-
-    def banks_of(self, ids: Ids) -> list[Bank]:
-        """Return those parameters, and any that share their memory, in banks of their own."""
+    def reached(self, ids: Ids) -> Holders:
+        """Return those parameters, and any that share their memory."""
+        banks, weights = [bank for bank in self.banks if bank.is_fused], list(self._plain)
         if ids is None:
-            return self.banks
-        reached = set(ids).union(*(near for key, near in self._neighbours.items() if key in ids))
-        counts = {bank: len(reached.intersection(map(id, bank.parameters))) for bank in self.banks}
-        if all(count in (0, len(bank.slots)) for bank, count in counts.items()):
-            return [bank for bank, count in counts.items() if count]
-        resume = self.pause(None)
-        for slot in self.slots or ():
-            slot.owners += (id(slot.parameter) in reached,)
-        self._build_banks()
-        resume()
-        return self.banks_of(ids)
+            return banks, weights
+        reached = frozenset(ids).union(*(near for i, near in self._neighbours.items() if i in ids))
+        for bank in banks:
+            if not (bank.ids <= reached or bank.ids.isdisjoint(reached)):
+                # An optimiser steps a part of this bank. The next draw makes that its own bank.
+                self._optimizers.add(reached)
+                self.unfuse(bank)
+                return self.reached(ids)
+        reached_weights = [weight for weight in weights if id(weight.slot.parameter) in reached]
+        return [bank for bank in banks if bank.ids <= reached], reached_weights
+
+    def perturbs_any(self, ids: Collection[int]) -> bool:
+        return any(id(weight.slot.parameter) in ids for weight in self.weights)
+
+    @untracked()
+    def unfuse(self, bank: "FusedBank") -> None:
+        """Hand the rest of this step to the plain form, with a copy of any draw that is held."""
+        if bank.is_fused:
+            self._plain |= dict.fromkeys(bank.weights)
+            bank.unfuse()
 
     def draw(self, *key: int | str) -> None:
         """Perturb the weights. A parameter's draw depends on the seed, the rank and `key` alone."""
+        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+            raise RefusalError(
+                "A draw cannot be captured in a CUDA graph, which would replay the same noise; "
+                "capture forward and backward alone, and replay them inside the draw."
+            )
         self.refresh()
-        if not self._has_drawn and self.rule.uses("deploy"):
-            for slot in self.active_slots():
-                slot.ships_changed = True
-        self._has_drawn, self._deployed = True, False
-        self.clock.draw = "/".join(map(str, (self.clock.seed, shards.rank(), *key)))
-        self._hold(self.banks)
+        if self._in_no_bank is None or any(b.is_parted_by(self._optimizers) for b in self.banks):
+            self._in_no_bank = self._make_banks()
+        rank = torch.distributed.get_rank() if torch.distributed.is_initialized() else 0
+        self.clock.draw = "/".join(map(str, (self.clock.seed, rank, *key)))
+        self.is_deployed = False
+        for bank in self.banks:
+            bank.fuse()
+        self._plain = dict.fromkeys(self._in_no_bank)
+        self.hold(*self.reached(None))
 
-    def deploy(self) -> None:
-        """Hold the weights that will ship."""
+    def _make_banks(self) -> list[Weight]:
+        """Return the weights that are left over."""
+        for slot in self.active_slots() if self.rule.uses("deploy") else ():
+            slot.was_rounded = True
+        for bank in self.banks:
+            bank.report_absorbed()
+        apart = [w for w in self.weights if id(w.slot.parameter) not in self._neighbours]
+        self.banks = kernels.fused_banks(apart, self._optimizers)
+        fused = {weight for bank in self.banks for weight in bank.weights}
+        return [weight for weight in self.weights if weight not in fused]
+
+    def deploy(self, *, in_state_dict: bool = False) -> None:
+        """Hold the weights that will ship. A `state_dict` shows those only if asked to."""
         self.refresh()
-        self._deployed = True
-        self._hold(self.banks)
+        self.is_deployed = True
+        for bank in self.banks:
+            self.unfuse(bank)
+        self.hold([], self.weights)
+        if in_state_dict:
+            self.hooks.remove()
 
     @untracked()
-    def _hold(self, banks: Sequence[Bank]) -> None:
-        self._hook.install()
+    def hold(self, banks: "list[FusedBank]", weights: list[Weight]) -> None:
+        """Keep μ, and make the draw that the clock names."""
+        self.hooks.install(self)
         for bank in banks:
-            bank.keep()
-        for bank in banks:
-            bank.perturb(self._deployed)
-        for bank in banks:
-            bank.seal(self._deployed, self.remembers and not self._deployed)
+            if not bank.draw():
+                self.unfuse(bank)
+                weights = weights + bank.weights
+        # Tensors may share memory, so all of them go through each stage in turn.
+        for weight in weights:
+            weight.keep()
+        self._perturb(weights)
+        self.hooks.follow_means()
+
+    def _perturb(self, weights: list[Weight]) -> None:
+        if self.is_deployed:
+            done = self.rule.already_deployed(
+                (weight.shown(), weight.context) for weight in weights if not weight.is_idle
+            )
+        for weight in weights:
+            if not self.is_deployed:
+                weight.perturb()
+            elif weight.context.name not in done:
+                weight.deploy()
+        for weight in weights:
+            weight.copy_draw()
         torch.clear_autocast_cache()
+
+    def holding(self, ids: Ids) -> Holders:
+        """Return those of `reached` that hold a draw."""
+        for bank in self.banks:
+            if bank.held and not bank.can_follow_weights():
+                self.unfuse(bank)
+        banks, weights = self.reached(ids)
+        return [bank for bank in banks if bank.held], [w for w in weights if w.held]
 
     @untracked()
     def is_changed(self, ids: Ids) -> bool:
         """Whether somebody has written to the held draw. This waits for the device."""
-        held = (bank for bank in self.banks_of(ids) if bank.held)
-        return any(shards.any_process(b.kind.shared_by, bool(b.changed())) for b in held)
+        banks, weights = self.holding(ids)
+        changed = any(bank.changed() for bank in banks) or any(map(Weight.is_changed, weights))
+        return shards.any_process(self.shared_by, changed)
 
     def restore(self, ids: Ids = None) -> None:
         """Put μ back: bit for bit, but for what others have added to the draw."""
-        if not self.held or not (banks := [bank for bank in self.banks_of(ids) if bank.held]):
+        if not self.held:
             return
         with untracked():
+            banks, weights = self.holding(ids)
+            for bank in banks:
+                bank.restore()
             try:
-                for bank in banks:
-                    bank.absorb()
+                for weight in weights:
+                    weight.absorb()
             finally:
-                for bank in banks:
-                    bank.put_back()
-        if self._snapshot and not self.held:
-            self._hook.remove()
-            self._snapshot.reshard()
+                for weight in weights:
+                    weight.put_back()
+        self._end_draw()
+
+    def _end_draw(self) -> None:
+        if self._changes and not self.held:
+            self.hooks.remove()
+            self._changes.reshard()
+        self.hooks.follow_means()
         torch.clear_autocast_cache()
-        self._derived.refresh()
+        for module in self._hooked_modules:
+            derived.recompute_weight(module)
 
     def commit(self) -> None:
-        """Leave the draw in the parameters for good."""
-        self._hook.remove()
-        self._derived.refresh()
-        self._forget_banks()
+        """Leave the deployed weights in the parameters for good."""
+        for weight in self.weights:
+            weight.held = False
+        self._end_draw()
+        self._forget_weights()
 
-    def pause(self, ids: Ids) -> Callable[[], None]:
-        """Put μ back for a while. The result repeats the draw, around whatever μ is by then."""
-        with untracked():
-            marks = {bank: bank.bookmark() for bank in self.banks_of(ids) if bank.held}
-        parameters = tuple(p for bank in marks for p in bank.parameters)
-        # A graph from before the pause is valid again after it, and one from within it is not.
-        versions, which = _versions_of(parameters), (self.clock.draw, self._deployed)
-        self.restore(ids)
-
-        def resume() -> None:
-            if parameters and self._snapshot:
-                self._snapshot.reshard()
-                self.clock.draw, self._deployed = which
-                banks = [bank for bank in self.banks_of(set(map(id, parameters))) if not bank.held]
-                with versions, untracked():
-                    ready = {b: it for b in banks if (it := marks.get(b)) and b.holds_mean()}
-                    # A user's rule is not asked twice, unless its draw needs every process.
-                    asked = self.rule.batched or any(bank.kind.shared_by for bank in banks)
-                    self._hold([bank for bank in banks if asked or bank not in ready])
-                    for go_back in ready.values():
-                        go_back()
-
-        return resume
+    def holds(self, weight: Weight) -> bool:
+        """Whether that weight holds a draw. If so, its μ may be written to from now on."""
+        for bank in self.banks:
+            if bank.held and id(weight.slot.parameter) in bank.ids:
+                self.unfuse(bank)
+        return weight.held
 
     @untracked()
-    def reconcile(self, replicas: ProcessGroup) -> bool:
-        """Give all replicas the first one's μ where a draw was changed; say whether any was.
+    def adopt(self, weight: Weight) -> None:
+        """Take what was loaded into a held draw for μ, and draw again around that."""
+        if self.holds(weight):
+            weight.adopt()
+            self._perturb([weight])
 
-        Each has absorbed a change to its own draw, and DDP would never bring them together again.
-        """
-        pairs = [(bank, bank.take_absorbed()) for bank in self.banks]
-        flags = torch.tensor([at in some for bank, some in pairs for at in range(len(bank.slots))])
-        changed = shards.sum_over((replicas,), flags.int()).tolist()
-        for weight in compress((p for bank in self.banks for p in bank.parameters), changed):
-            first = weight.clone(memory_format=torch.contiguous_format)
-            torch.distributed.broadcast(first, get_global_rank(replicas, 0), replicas)
-            weight.copy_(first)
-        return any(changed)
+    def _for_the_rule(self, ids: Ids) -> Holders:
+        """The kernels could not make a held draw again once the rule has changed its state."""
+        for bank in self.reached(ids)[0]:
+            if bank.held or not bank.can_follow_weights():
+                self.unfuse(bank)
+        return self.reached(ids)
 
     @untracked()
-    def refuse_copies(self, *, may_wait: bool, final: bool = False) -> None:
-        """Stop if the latest draw has been written back over μ. `final` is the last look at it."""
-        names = [name for bank in self.banks for name in bank.undo_copies(may_wait)]
-        for bank in self.banks if final and not self.held else ():
-            bank.forget_draw()
-        if names:
-            raise RefusalError(
-                f"{some_names(list(map(repr, names)))} got back values that were saved during the "
-                "step, when they held weight noise; that would leave the noise in the model. Save "
-                "them inside `with callback.exact():`, or `with noise.exact():` in a plain loop."
+    def correct_gradients(self, ids: Ids) -> None:
+        for holder in _trained(self._for_the_rule(ids)):
+            holder.correct_gradient()
+
+    @untracked()
+    def update(self, ids: Ids, scale: float | Tensor) -> None:
+        """Let the rule react to the gradients, unless there is none or one is not finite."""
+        banks, weights = self._for_the_rule(ids)
+        found = [*(bank.gradient_size() for bank in banks), *map(Weight.gradient_size, weights)]
+        if not (sizes := [size for size in found if size is not None]):
+            return
+        total = reduce(torch.add, (size.to(sizes[0].device) for size in sizes))
+        total = shards.sum_over(self.shared_by, total)
+        for bank in banks:
+            bank.update(scale, total)
+        for weight in weights if weights and total.isfinite() else ():
+            weight.update(scale)
+
+    @untracked()
+    def measure_steps(self, ids: Ids) -> None:
+        """Record how far the optimiser has moved each tensor since its latest draw."""
+        banks, weights = self._for_the_rule(ids)
+        for holder in _trained((banks, weights)):
+            holder.measure_step()
+        if self.shared_by:
+            weights += [weight for bank in banks for weight in bank.weights]
+            shards.sum_each(
+                [
+                    (weight.shared_by, weight.context.state["squared_step"])
+                    for weight in sorted(weights, key=lambda weight: weight.context.name)
+                    if weight.is_trained and "squared_step" in weight.context.state
+                ]
             )
 
     @untracked()
-    def show_gradients(self, ids: Ids, scale: float | Tensor, *, update: bool) -> None:
-        """Let the rule correct the gradients, and then react to them unless one is not finite."""
-        banks = self.banks_of(ids)
-        for bank in banks if self.rule.uses("correct_gradient") else ():
-            if bank.kind.trained:
-                bank.correct_gradients()
-        if update and self.rule.uses("update"):
-            found = [it for bank in banks if (it := bank.overflow()) is not None]
-            for bank in banks if found else ():
-                bank.update(scale, reduce(torch.add, (it.to(bank.kind.device) for it in found)))
-
-    @untracked()
     def after_step(self, ids: Ids) -> None:
-        if self.rule.uses("after_step"):
-            self.refresh()
-            for bank in self.banks_of(ids):
-                if bank.kind.trained:
-                    bank.after_step()
+        self.refresh()
+        for holder in _trained(self._for_the_rule(ids)):
+            holder.after_step()

@@ -1,64 +1,65 @@
-"""σ as users and loggers see it. Under FSDP2 every process must make these calls."""
+"""The σ that is drawn, as users and loggers see it. Under FSDP2 every process must call these."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
-from lightning_sdr.noise import shards
-from lightning_sdr.noise.bank import Bank
-from lightning_sdr.noise.weights import norms
+from lightning_sdr.noise.engine import Engine
+from lightning_sdr.noise.model import shards
+from lightning_sdr.noise.model.memory import norm, untracked
+from lightning_sdr.noise.weight import Weight
 
 
 def spread(sigma: Tensor, shape: torch.Size, padding_row: int | None) -> Tensor:
     """Give a σ that many weights share their shape, but not their memory."""
-    if sigma.shape == shape:
-        return sigma
-    if padding_row is not None:
+    if padding_row is not None and sigma.shape != shape:
         sigma = sigma.expand(torch.broadcast_shapes(sigma.shape, (shape[0], 1))).clone()
         sigma[padding_row] = 0
     return sigma.expand(shape)
 
 
-def by_name(banks: Sequence[Bank]) -> dict[str, Tensor]:
+def _each(engine: Engine) -> Iterator[tuple[Weight, Tensor, Tensor]]:
+    """Yield each weight that has a σ, with its μ and a copy of that σ, as the rule sees them."""
+    engine.refresh()
+    for weight in engine.weights if engine.rule.uses("sigma") else ():
+        engine.holds(weight)  # A fused draw must show μ.
+        mean = weight.shown()
+        sigma = mean.float() if weight.is_idle else engine.rule.sigma(mean, weight.context)
+        if sigma is not None:
+            own = sigma.to(mean.device, torch.float32, copy=True)
+            yield weight, mean, spread(own, mean.shape, weight.context.padding_row)
+
+
+@untracked()
+def by_name(engine: Engine) -> dict[str, Tensor]:
     """Return each σ with its parameter's shape and sharding."""
-    found = {}
-    for bank in banks:
-        means, sigmas = bank.presenter.sigmas(bank.means())
-        for slot, mean, sigma in zip(bank.slots, means.tensors, sigmas, strict=True):
-            if sigma is not None:
-                part = bank.presenter.own_part(spread(sigma, mean.shape, slot.context.padding_row))
-                found[slot.name] = shards.sharded_like(part, slot.parameter)
-    return found
+    found = {
+        weight.slot: shards.sharded_like(weight.whole.own_part(sigma), weight.slot.parameter)
+        for weight, _, sigma in _each(engine)
+    }
+    slots = engine.slots or []
+    for slot in slots:  # A parameter that was frozen keeps the σ that it had.
+        if slot not in found and engine.rule.stores_sigma and "sigma" in slot.context.state:
+            found[slot] = slot.state_tensor("sigma").clone()
+    return {slot.name: found[slot] for slot in slots if slot in found}
 
 
-def _sums(bank: Bank) -> Tensor:
-    """Return the sums of σ, σ² and μ², and the number of weights."""
-    shown, found = bank.presenter.sigmas(bank.means())
-    means, sigmas = [], []
-    for (mean, context), sigma in zip(shown, found, strict=True):
-        if sigma is not None and mean.numel():
-            if context.padding_row is not None:
-                sigma = spread(sigma, mean.shape, context.padding_row)
-            # One value of each broadcast axis stands for all of it.
-            if 0 in sigma.stride():
-                sigma = sigma[tuple(slice(None if step else 1) for step in sigma.stride())]
-            means.append(mean)
-            sigmas.append(sigma.to(mean.device, torch.float32))
-    sums = torch.zeros(4, dtype=torch.float64)
-    if means:
-        each = torch.stack([norms(sigmas, 1), norms(sigmas), norms(means).float()]).cpu().double()
-        counts = torch.tensor([[t.numel() for t in some] for some in (means, sigmas)]).double()
-        repeats = counts[0] / counts[1]
-        sums = torch.stack([each[0] * repeats, each[1] ** 2 * repeats, each[2] ** 2, counts[0]])
-        sums = sums.sum(1)
-    return shards.sum_over(shown.shared_by, sums)
-
-
-def summary(banks: Sequence[Bank]) -> dict[str, float]:
-    sigma, squared_sigma, squared_mean, count = sum(map(_sums, banks), torch.zeros(4)).tolist()
-    return {
-        "sigma_mean": sigma / count if count else 0.0,
+@untracked()
+def summary(engine: Engine) -> dict[str, float]:
+    figures = engine.rule.figures(engine.clock)
+    if not engine.rule.uses("sigma"):
+        return figures
+    sums = []
+    for weight, mean, sigma in _each(engine):
+        own = torch.stack([sigma.sum(), norm(sigma).square(), norm(mean).float().square()])
+        count = torch.tensor([mean.numel()], device="cpu")
+        sums.append((weight.context.shared_by, torch.cat([own.cpu().double(), count.double()])))
+    shards.sum_each(sums)
+    total = sum((own for _, own in sums), torch.zeros(4, device="cpu")).tolist()
+    sigma_sum, squared_sigma, squared_mean, count = total
+    return figures | {
+        "sigma_mean": sigma_sum / count if count else 0.0,
         "noise_to_weight": math.sqrt(squared_sigma / squared_mean) if squared_mean else 0.0,
     }

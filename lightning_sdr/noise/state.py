@@ -9,35 +9,31 @@ from torch.nn.parameter import is_lazy
 
 from lightning_sdr._checks import check_version
 from lightning_sdr._errors import RefusalError
-from lightning_sdr.noise import shards, sigmas
+from lightning_sdr.noise import sigmas
 from lightning_sdr.noise.engine import Engine
-from lightning_sdr.noise.memory import untracked
-from lightning_sdr.noise.selection import Slot
+from lightning_sdr.noise.model import shards
+from lightning_sdr.noise.model.memory import untracked
+from lightning_sdr.noise.model.selection import Slot
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 def _empty() -> dict[str, Any]:
-    clock = {"seed": None, "draws": 0, "epoch": 0, "unbounded": False}
+    clock = {"seed": None, "draws": 0, "epoch": 0}
     names: dict[str, list[str]] = {"perturbed": [], "untrained": [], "early": []}
-    return {"version": FORMAT_VERSION, "rule": {}, "sigma": {}, "state": {}} | clock | names
+    tensors: dict[str, dict[str, Tensor]] = {"sigma": {}, "state": {}, "exact": {}}
+    return {"version": FORMAT_VERSION, "rule": {}} | tensors | clock | names
 
 
 def upgraded(saved: Mapping[str, Any]) -> dict[str, Any]:
-    """Version 1 left some keys out, had `step` from a plain loop, and knew no `max_ratio`."""
+    """Earlier versions lack some keys, and version 1 had `step` from a plain loop."""
     if "version" not in saved:
         raise RefusalError(f"This is no saved noise state: it has no version, only {list(saved)}.")
-    old = check_version("The saved noise state", saved["version"], FORMAT_VERSION) == 1
-    state = _empty() | {"unbounded": old, **saved, "version": FORMAT_VERSION}
+    check_version("The saved noise state", saved["version"], FORMAT_VERSION)
+    state = _empty() | {**saved, "version": FORMAT_VERSION}
     if "step" in state:
         state |= {"steps": [state.pop("step")], "batches_done": [0]}
     return state
-
-
-def _whole(slot: Slot, value: Tensor) -> Tensor:
-    if slot.on_shards:
-        value = shards.gathered(shards.sharded_like(value, slot.parameter))
-    return value.to("cpu", copy=True, memory_format=torch.contiguous_format)
 
 
 @untracked()
@@ -45,18 +41,22 @@ def dump(engine: Engine | None) -> dict[str, Any]:
     if engine is None:
         return _empty()
     slots, rule, clock = engine.refresh(), engine.rule, engine.clock
-    state = {s.name: {key: _whole(s, v) for key, v in s.context.state.items()} for s in slots}
+    state = {
+        slot.name: {key: shards.whole_copy(slot.state_tensor(key)) for key in slot.context.state}
+        for slot in slots
+    }
     sigma = {n: own.pop("sigma") for n, own in state.items() if rule.stores_sigma and own}
     # `noise_ratio`'s matrices have one σ each. It is for readers, and follows from the weights.
-    for bank in engine.banks if rule.reach == "rms" and rule.stores_sigma else ():
-        for slot, one in zip(bank.slots, bank.presenter.sigmas(bank.means())[1], strict=True):
-            if one is not None and slot.name not in sigma:
+    for weight in engine.weights if rule.stores_sigma else ():
+        slot = weight.slot
+        if slot.name not in sigma:
+            engine.holds(weight)  # A fused draw must show μ.
+            if (one := rule.sigma(weight.shown(), slot.context)) is not None:
                 sigma[slot.name] = sigmas.spread(one.cpu(), slot.context.shape, slot.padding_row)
     return _empty() | {
         "rule": rule.describe() | {"merge_lora": engine.selection.merge_lora},
         "seed": clock.seed,
         "epoch": clock.epochs if clock.epochs % 1 else int(clock.epochs),
-        "unbounded": clock.unbounded,
         "sigma": sigma,
         "state": {name: own for name, own in state.items() if own},
         "perturbed": [slot.name for slot in engine.active_slots()],
@@ -80,8 +80,9 @@ def _saved_names(slots: list[Slot], saved: Mapping[str, Any]) -> dict[Slot, str]
                 f"has {tuple(parameter.shape)}; {advice}."
             )
         found[by_name[name]] = name
+    without_sigma = saved["state"].keys() - sigma.keys() if sigma else set()
     for slot in slots:
-        if slot not in found:
+        if slot not in found or found[slot] in without_sigma:
             raise RefusalError(f"The saved σ lacks the parameter {slot.name!r}; {advice}.")
     return found
 
@@ -101,5 +102,5 @@ def load(engine: Engine, saved: Mapping[str, Any]) -> None:
         }
         slot.started, slot.on_shards = bool(own), False
     for slot in slots:
-        slot.ships_changed |= slot.name in perturbed
-    clock.seed, clock.epochs, clock.unbounded = saved["seed"], saved["epoch"], saved["unbounded"]
+        slot.was_rounded |= slot.name in perturbed
+    clock.seed, clock.epochs = saved["seed"], saved["epoch"]

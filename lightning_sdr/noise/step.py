@@ -2,65 +2,34 @@
 
 begin_run
     begin_batch, draw         μ is kept, and the parameters hold the draw
-    end_backward              μ is back, unless somebody has changed the draw
+    end_draw                  μ is back, with whatever others have added to the draw
     before_optimizer          the rule sees the gradient, before any clipping
-    end_draw                  μ is back in any case, and the optimiser moves it
-    end_batch                 the rule's `after_step`, and BatchNorm's statistics
-end_run
+    end_batch                 the rule sees how far the optimiser has moved μ
+    as_shipped                for an evaluation or a save: rounded, and with true statistics
+end_run                       the model is left so
 """
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
 
 from lightning_sdr._checks import check_integer
 from lightning_sdr._seeding import derive_seed
-from lightning_sdr.noise import sigmas, state
+from lightning_sdr.noise import shipping, sigmas, state
+from lightning_sdr.noise.batch_norm import statistics
+from lightning_sdr.noise.batch_norm.calls import Measured
 from lightning_sdr.noise.cadence import Cadence
 from lightning_sdr.noise.context import Position
 from lightning_sdr.noise.engine import Engine, Ids
-from lightning_sdr.noise.leaks import DerivedWeights
-from lightning_sdr.noise.memory import untracked
-from lightning_sdr.noise.rules.base import NoiseRule
-from lightning_sdr.noise.selection import Globs, Selection, replicas_of
-from lightning_sdr.noise.statistics import Statistics
+from lightning_sdr.noise.model import derived
+from lightning_sdr.noise.model.selection import Selection
+from lightning_sdr.noise.writers import pausing, replicas, written_back
 
-
-@dataclass(kw_only=True, eq=False, repr=False)
-class Options:
-    """What every weight-noise callback takes.
-
-    Args:
-        include: Globs of the parameter names to select; all by default.
-        exclude: Globs of the parameter names to leave alone.
-        frozen: Also perturb the selected parameters that need no gradient.
-        merge_lora: Train a LoRA model at the draw of each merged weight, W + ΔW.
-        start_step: Optimiser steps to take before the first draw.
-        updates_per_epoch: How often the rule reacts to gradients; by default the rule decides.
-        every_n_steps: The other cadence, in optimiser steps; 1 is every batch.
-        settle_batches: With lasting noise and BatchNorm, the run's last batches that have no
-            noise, so that the running statistics settle. At most a quarter of the run; 0 is off.
-        evaluate_rounded: Validate, test and predict at the weights that will ship, if the rule
-            defines them, as `Rounding` does.
-        seed: Seeds the rule's state and draws; by default the run's seed.
-        name: Tells two callbacks apart in logs, checkpoints and seeds; a second one needs it.
-    """
-
-    include: Globs = None
-    exclude: Globs = None
-    frozen: bool = False
-    merge_lora: bool = False
-    start_step: int = 0
-    updates_per_epoch: int | None = None
-    every_n_steps: int | None = None
-    settle_batches: int = 30
-    evaluate_rounded: bool = True
-    seed: int | None = None
-    name: str | None = None
+# In these, and in the steps that log, we look whether the draw has been written back over μ.
+FIRST_STEPS = 5
 
 
 class Step:
@@ -68,38 +37,51 @@ class Step:
 
     Attributes:
         noisy: Whether the latest batch got a draw.
-        may_wait: A user's code follows the optimiser, so it is worth waiting for a device to see
-            whether that has written the draw back.
+        others: The steps of the other callbacks on the same model.
+        exact_weights: μ by name, while the model holds the rounded weights outside a run.
     """
 
-    def __init__(self, rule: NoiseRule, options: Options) -> None:
-        self.selection = Selection(
-            rule, options.include, options.exclude, options.frozen, options.merge_lora
-        )
-        per_epoch, every = options.updates_per_epoch, options.every_n_steps
-        if per_epoch is None and every is None:
-            per_epoch = rule.updates_per_epoch
-        self.rule, self.cadence = rule, Cadence(per_epoch, every, options.start_step)
-        self._statistics = Statistics(options.settle_batches)
-        self.rounds_evaluation = options.evaluate_rounded and rule.uses("deploy")
-        self._seed = None if options.seed is None else check_integer("seed", options.seed, 0)
-        self._name = options.name
+    def __init__(
+        self,
+        selection: Selection,
+        cadence: Cadence,
+        *,
+        settle_batches: int | None = None,
+        evaluate_rounded: bool = False,
+        seed: int | None = None,
+        name: str | None = None,
+    ) -> None:
+        """`settle_batches` of 0 leaves BatchNorm alone, and None only measures its statistics."""
+        self.selection, self.rule, self.cadence = selection, selection.rule, cadence
+        self.norms = statistics.RunningStatistics(0 if settle_batches is None else settle_batches)
+        self.rounds_evaluation = evaluate_rounded and self.rule.uses("deploy")
+        shifts_statistics = self.rule.distorts_statistics or self.rule.uses("deploy")
+        self.follows_norms = shifts_statistics and settle_batches != 0
+        self._seed = None if seed is None else check_integer("seed", seed, 0)
+        self._name = name
         self._engine: Engine | None = None
         self.loaded: Mapping[str, Any] | None = None
+        self.exact_weights: Mapping[str, Tensor] = {}
+        self.others: list[Step] = []
         self._key: tuple[int | str, ...] = ()
         self._stepped: list[Ids] = []
-        self._samples = 0
-        self.others: list[Step] = []
-        self._diverging = True
-        self.noisy = self.may_wait = self._ever_noisy = False
+        self._samples = self._ordinary_from = 0
+        self.noisy = self.is_running = self._is_watched = self._ever_noisy = False
+        self._replicas_part = True
 
     @property
     def model(self) -> nn.Module | None:
         return None if self._engine is None else self._engine.model
 
+    @property
+    def changes_what_ships(self) -> bool:
+        return self.rounds_evaluation or (self.is_running and self.norms.calls is not None)
+
     def attach(self, model: nn.Module, run_seed: int) -> None:
         """Start afresh on `model`, but for any state that is loaded and not used yet."""
         if self.loaded is None:
+            if model is self.model:
+                self.unship()
             self.load_state_dict(None)
         seed = run_seed if self._seed is None else self._seed
         seed = seed if self._name is None else derive_seed(seed, self._name)
@@ -121,15 +103,18 @@ class Step:
 
     def begin_run(self, position: Position, steps: list[int], others: "list[Step]") -> None:
         """`steps` are each optimiser's so far, and `others` share the model."""
-        self.others = others
+        self.others, engine = others, self.engine
+        self.unship()
         self.cadence.begin_run(position, steps)
-        self.selection.check_disjoint(self.engine.select(), (o.engine.select() for o in others))
-        self.selection.warn_of_gaps(self.engine.model)
+        self.selection.check_disjoint(engine.select(), (other.engine.select() for other in others))
+        self.selection.warn_of_gaps(engine.model)
         self.rule.begin(position)
-        self._statistics.begin_run(self.engine.model, position)
+        if self.follows_norms:
+            recorded = any(other.is_running and other.norms.calls for other in others)
+            self.norms.begin_run(engine.model, records=not recorded)
         if not self.cadence.started:  # The first σ follows the weights, so a save must not set it.
-            self.engine.refresh()
-        self._ever_noisy, self._diverging = False, True
+            engine.refresh()
+        self._ever_noisy, self._replicas_part, self.is_running = False, True, True
         self.set_clock(position)
 
     def set_clock(self, position: Position) -> None:
@@ -139,30 +124,32 @@ class Step:
         known = math.isfinite(position.left)
         clock.progress = position.done / max(1, position.total) if known else None
 
-    def begin_batch(self, position: Position, *key: int | str, trains: bool = True) -> None:
+    def begin_batch(
+        self, position: Position, *key: int | str, trains: bool = True, logs: bool = False
+    ) -> None:
         """`key` names the batch's draw, from counters that a checkpoint holds."""
-        self.engine.refuse_copies(may_wait=self.may_wait, final=True)
+        self.refuse_written_back(final=True)
         self.cadence.begin_batch(position)
         self.set_clock(position)
-        self._key, started = key, trains and self.cadence.started
-        if started and not position.batch and self._statistics.could_settle(position):
-            limit = self.rule.drained_below(self.engine.clock)
-            self._statistics.lingers = (
-                limit is not None and self.summary()["noise_to_weight"] > limit
-            )
-        self.noisy = self._statistics.begin_batch(self.rule, self.engine.clock, position, started)
-        self._ever_noisy |= self.noisy
+        self._key, self.noisy = key, trains and self.cadence.started
+        if self.norms.layers:
+            self.norms.put_back()
+            if self.noisy and self.rule.distorts_statistics:
+                self.noisy = not self.norms.is_noise_free(position)
+            self.norms.begin_batch(counts=self.rule.draws_as_deployed(self.engine.clock))
+        if self.noisy and not self._ever_noisy:
+            self._ever_noisy, self._ordinary_from = True, self.cadence.steps + FIRST_STEPS
+        self._is_watched = self.noisy and (logs or self.cadence.steps < self._ordinary_from)
 
     def draw(self) -> None:
         """An optimiser such as SAM runs a batch twice, and gets the same ε again."""
-        self.end_draw()
+        self.engine.restore()
         if self.noisy:
             self.engine.draw(*self._key)
 
-    def end_backward(self, ids: Ids = None) -> None:
-        # Whoever changed the draw, as adversarial training does, may take that back later.
-        if not (self.engine.remembers and self.engine.is_changed(ids)):
-            self.engine.restore(ids)
+    def end_draw(self, ids: Ids = None) -> None:
+        self.refuse_written_back()
+        self.engine.restore(ids)
 
     def before_optimizer(self, index: int, ids: Ids, scale: float | Tensor) -> None:
         """Call it once for each step of the optimiser `index`. `scale` is still in the gradient."""
@@ -170,46 +157,57 @@ class Step:
             self._stepped.append(ids)
         is_due = self.cadence.count_step(index)
         if self.noisy:
-            self.engine.show_gradients(ids, scale, update=is_due)
+            self.show_gradients(ids, scale, update=is_due)
 
-    def end_draw(self, ids: Ids = None) -> None:
-        if self.engine.remembers:
-            self.engine.refuse_copies(may_wait=True)
-        self.engine.restore(ids)
+    def show_gradients(self, ids: Ids, scale: float | Tensor, *, update: bool) -> None:
+        if self.rule.uses("correct_gradient"):
+            self.engine.correct_gradients(ids)
+        if update and self.rule.uses("update"):
+            self.engine.update(ids, scale)
 
     def end_batch(self) -> None:
         """Call it however the batch ends."""
         stepped, self._stepped = self._stepped, []
-        self._statistics.end_batch()
         try:
+            if self.norms.layers:
+                self.norms.end_batch()
             self.end_draw()
         finally:
-            self.engine.restore()
+            self.engine.restore()  # Again, in case the first restore was itself interrupted.
         if stepped:
-            ids = None if None in stepped else {key for some in stepped for key in some or ()}
+            self.after_optimizer(None if None in stepped else {i for s in stepped for i in s or ()})
+
+    def after_optimizer(self, ids: Ids) -> None:
+        if self.noisy and self.rule.follows_steps():
+            self.engine.measure_steps(ids)
+        if self.rule.uses("after_step") and not self.engine.held:
             self.engine.after_step(ids)
+
+    def refuse_written_back(self, *, final: bool = False) -> None:
+        """`final` is the last look for the latest draw."""
+        if self._is_watched:
+            self._is_watched = False
+            written_back.refuse(self.engine)
+            self._is_watched = not final or self.engine.held
 
     def reconcile(self, wrapped: object, *, waits_anyway: bool) -> None:
         """After a step, keep DDP's replicas equal. This waits only while they tend to part."""
-        due = self._ever_noisy and (waits_anyway or self._diverging)
-        if due and (replicas := replicas_of(wrapped)) is not None:
-            self._diverging = self.engine.reconcile(replicas)
-
-    def end_run(self, replaced: str | None = None) -> None:
-        """`replaced` says why the statistics that settled are not the model's any more."""
-        self.engine.refuse_copies(may_wait=True, final=True)
-        DerivedWeights(self.engine.model).refresh()
-        if self._ever_noisy and (self.rule.distorts_statistics or self._statistics.lingers):
-            self._statistics.warn_if_distorted(replaced)
+        due = self._ever_noisy and (waits_anyway or self._replicas_part)
+        if due and (processes := replicas.replicas_of(wrapped)) is not None:
+            self._replicas_part = replicas.reconcile(self.engine, processes)
+        elif due:
+            self._replicas_part = False
 
     def release(self) -> None:
-        """Leave μ in the model, and free everything but the rule's state."""
+        """Leave any draw, and free everything but the rule's state and the exact weights."""
         if self._engine is not None:
             self._engine.release()
-
-    def _check_not_held(self) -> None:
-        if self.engine.held:
-            raise RuntimeError("A draw is already held; leave that step or `sampled()` first.")
+        if self.is_running:
+            self.norms.end_batch()
+            # Weights that stay exact may still be rounded, and then need other statistics.
+            stays_exact = self.rule.uses("deploy") and not self.rounds_evaluation
+            self.norms.calls = self.norms.calls if stays_exact else None
+            self.norms.layers, self.is_running = [], False
 
     def next_sample(self) -> tuple[str, int]:
         """Return a key for a draw that no trainer counts."""
@@ -217,50 +215,135 @@ class Step:
         self._samples += 1
         return "sampled", self._samples
 
+    def _check_not_held(self) -> None:
+        if self.engine.held:
+            raise RuntimeError("A draw is already held; leave that step or `sampled()` first.")
+
     @contextmanager
-    def holding(self, key: tuple[str, int] | None) -> Iterator[None]:
+    def holding(
+        self, key: tuple[str, int] | None, *, in_state_dict: bool = False
+    ) -> Iterator[None]:
         """Hold a draw outside a step, or with no key the weights that will ship."""
         self._check_not_held()
-        self.engine.refuse_copies(may_wait=self.may_wait, final=True)
-        try:
-            if key:
-                self.engine.draw(*key)
-            else:
-                self.engine.deploy()
-            yield
-        finally:
-            self.engine.restore()
-        self.engine.refuse_copies(may_wait=False, final=True)
+        self.refuse_written_back(final=True)
+        with self._unshipped():
+            try:
+                if key:
+                    self.engine.draw(*key)
+                else:
+                    self.engine.deploy(in_state_dict=in_state_dict)
+                yield
+            finally:
+                self.engine.restore()
 
     @contextmanager
     def exact(self) -> Iterator[None]:
         with ExitStack() as afterwards:
-            for engine in filter(None, (step._engine for step in (self, *self.others))):
-                afterwards.callback(engine.pause(None))
+            for step in (self, *self.others):
+                if step._engine is not None and step.model is self.model:
+                    afterwards.callback(pausing.pause(step._engine, None))
+                    afterwards.enter_context(step._unshipped())
             yield
 
-    @untracked()
-    def summary(self) -> dict[str, float]:
-        self.engine.refresh()
-        figures = self.rule.figures(self.engine.clock)
-        return figures | (sigmas.summary(self.engine.banks) if self.rule.uses("sigma") else {})
+    def ship(self, only: set[str] | None = None) -> None:
+        exact = shipping.exact_weights(self.engine)
+        self.exact_weights = exact if only is None else {name: exact[name] for name in only}
+        shipping.ship(self.engine, only)
+
+    def unship(self) -> set[str]:
+        """Put μ back in place of the rounded weights that a run left, and name those."""
+        names = shipping.unship(self.engine, self.exact_weights) if self.exact_weights else set()
+        self.exact_weights = {}
+        return names
+
+    @contextmanager
+    def _unshipped(self) -> Iterator[None]:
+        was_shipped, names = bool(self.exact_weights), self.unship()
+        try:
+            yield
+        finally:
+            if was_shipped and not self.is_running:
+                self.ship(names & {slot.name for slot in self.engine.active_slots()})
+
+    def rounded_statistics(self) -> Measured:
+        """Return BatchNorm's statistics at the rounded weights, unless the model has them."""
+        if not (self.norms.calls and self.rule.uses("deploy")):
+            return {}
+        with self.exact(), self.holding(None):
+            return self.norms.measure()
+
+    def sigma(self) -> dict[str, Tensor]:
+        if self._engine is None and self.loaded is not None:
+            return {name: sigma.clone() for name, sigma in self.loaded["sigma"].items()}
+        return sigmas.by_name(self.engine)
 
     def state_dict(self) -> dict[str, Any]:
-        counters = self.cadence.state_dict() | self._statistics.state_dict()
+        counters = self.cadence.state_dict() | self.norms.state_dict() | {"draws": self._samples}
         has_met_model = self._engine is not None and self._engine.slots is not None
         saved = self.loaded or state.dump(self.engine if has_met_model else None)
-        return {**saved, **counters, "draws": self._samples}
+        exact = self.exact_weights
+        if self.rounds_evaluation and has_met_model:
+            with self._unshipped():
+                exact = shipping.exact_weights(self.engine)
+        return {**saved, **counters, "exact": dict(exact)}
 
     def load_state_dict(self, saved: Mapping[str, Any] | None) -> bool:
         """Return whether the rule goes on from it. None, or another rule's, starts afresh."""
         given = saved is not None
         saved = state.upgraded(state.dump(None) if saved is None else saved)
         self.cadence.load_state_dict(saved)
-        self._statistics.load_state_dict(saved)
-        self._samples = saved["draws"]
+        self.norms.load_state_dict(saved)
+        self._samples, self.exact_weights = saved["draws"], saved["exact"]
         # The Tuner saves a callback that has not met the parameters yet.
         fits = saved["rule"].get("name") in (None, self.rule.describe()["name"])
         self.loaded = saved if fits and saved["seed"] is not None else None
+        self._is_watched = False
         if self._engine is not None:
             self._engine.reset()
         return given and fits
+
+    def ships_as(self, saved: Mapping[str, Any]) -> bool:
+        """Whether an evaluation would round the weights as the run of that state did."""
+        return self.rounds_evaluation and self.rule.describe().items() <= saved["rule"].items()
+
+    def load_exact(self) -> None:
+        """Give the loaded state's exact weights to the model, which is from the same checkpoint."""
+        if self.model is not None:
+            shipping.load_exact(self.model, self.exact_weights)
+            self.exact_weights = {}
+
+
+def _measure(steps: Sequence[Step]) -> Measured:
+    running = [step.norms for step in steps if step.is_running]
+    return {layer: own for norms in running for layer, own in norms.measure().items()}
+
+
+@contextmanager
+def as_shipped(steps: Sequence[Step], *, in_state_dict: bool = False) -> Iterator[None]:
+    """Hold the rounded weights of all of a model's callbacks, and BatchNorm's statistics there."""
+    with ExitStack() as stack:
+        for step in steps:
+            if step.rounds_evaluation:
+                stack.enter_context(step.holding(None, in_state_dict=in_state_dict))
+        stack.enter_context(statistics.swapped_in(_measure(steps)))
+        yield
+
+
+def end_run(steps: Sequence[Step], wrapped: object, *, measure: bool = True) -> None:
+    """Leave the model as `as_shipped` shows it. `wrapped` is the model inside DDP, if it is."""
+    for step in steps:
+        step.refuse_written_back(final=True)
+        if step.rounds_evaluation:
+            step.unship()
+            step.ship()
+        for module in derived.hooked_modules(step.engine.model):
+            derived.recompute_weight(module)
+    statistics.write(_measure(steps) if measure else {})
+    for step in steps:
+        if measure:
+            step.norms.end_run()
+        # The first process's are the ones that validation showed, and that checkpoints hold.
+        if step.norms.calls and (processes := replicas.replicas_of(wrapped)) is not None:
+            for buffer in (b for layer in step.norms.layers for b in layer.buffers(False)):
+                replicas.copy_from_first(buffer, processes)
+        step.release()

@@ -2,8 +2,8 @@
 
 import math
 import weakref
-from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import fields
 from typing import Any
 
@@ -12,21 +12,27 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from typing_extensions import override
 
+from lightning_sdr import _patches
 from lightning_sdr._checks import check_integer, check_number
 from lightning_sdr._errors import RefusalError
 from lightning_sdr._seeding import run_seed
-from lightning_sdr.noise.access import NoiseAccess
+from lightning_sdr.noise import sigmas
+from lightning_sdr.noise.cadence import Cadence
 from lightning_sdr.noise.context import Position
 from lightning_sdr.noise.engine import Ids, parameter_ids
+from lightning_sdr.noise.model.selection import Globs, Selection, unwrapped
 from lightning_sdr.noise.rules.base import NoiseRule
-from lightning_sdr.noise.rules.noise_ratio import SdrArguments
-from lightning_sdr.noise.selection import Globs, unwrapped
-from lightning_sdr.noise.step import Options, Step
+from lightning_sdr.noise.rules.delta import PaperArguments
+from lightning_sdr.noise.rules.noise_ratio import sdr_rule
+from lightning_sdr.noise.step import Step
 
+# A plain loop has no steps that log, so these stand in for them.
 _STEPS_BETWEEN_WAITS = 50
+_SDR_ARGUMENTS = {field.name for field in fields(PaperArguments)} | {"noise_ratio", "ramp_epochs"}
+_ARGUMENTS = {"model", "rule", "include", "exclude", "frozen", "merge_lora", "total_steps", "seed"}
 
 
-class WeightNoise(NoiseAccess):
+class WeightNoise:
     """Trains a model at perturbed weights, under `rule` or else the stochastic delta rule.
 
     Example::
@@ -63,30 +69,38 @@ class WeightNoise(NoiseAccess):
         seed: int | None = None,
         **paper: Any,
     ) -> None:
-        if unknown := paper.keys() - {field.name for field in fields(SdrArguments)}:
+        if unknown := paper.keys() - _SDR_ARGUMENTS:
             raise TypeError(f"WeightNoise got an unexpected keyword argument {min(unknown)!r}.")
         if rule is not None and paper:
             raise RefusalError(
                 f"rule cannot be combined with {', '.join(paper)}, which describe the paper's "
                 "rule; give the rule its own arguments, as in rule=DeltaRule(beta=0.1)."
             )
-        self.rule = SdrArguments(**paper).make_rule() if rule is None else rule
+        self.rule = sdr_rule(**paper) if rule is None else rule
         self._total = (
             math.inf if total_steps is None else check_integer("total_steps", total_steps, 1)
         )
-        options = Options(
-            include=include, exclude=exclude, frozen=frozen, merge_lora=merge_lora, seed=seed
-        )
-        # The loop says when to update, and has no batches to count for BatchNorm.
-        options.every_n_steps, options.settle_batches = 1, 0
-        self._step = Step(self.rule, options)
+        # The loop says when to update, so every call of `update` is due.
+        selection = Selection(self.rule, include, exclude, frozen, merge_lora)
+        self._step = Step(selection, Cadence(), seed=seed)
         self._wrapped = model
         self._step.attach(unwrapped(model), run_seed())
         self._step.begin_run(
             self._position(0) if rule is not None else Position(per_epoch=1), [0], []
         )
         self._drew = self._stepped = False
+        self._awaiting_use = ExitStack()
         self._follow_optimizers()
+
+    @override
+    def __setattr__(self, name: str, value: object) -> None:
+        if "_step" in vars(self) and (name in _ARGUMENTS or name in _SDR_ARGUMENTS):
+            raise AttributeError(f"WeightNoise.{name} cannot be changed; make a new WeightNoise.")
+        super().__setattr__(name, value)
+
+    @override
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_awaiting_use": ExitStack()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
@@ -105,8 +119,8 @@ class WeightNoise(NoiseAccess):
 
     def _after_optimizer(self, ids: Ids) -> None:
         self._count_step()
+        self._step.after_optimizer(ids)
         if not self._step.engine.held:
-            self._step.engine.after_step(ids)
             due = self._step.cadence.steps % _STEPS_BETWEEN_WAITS == 0
             self._step.reconcile(self._wrapped, waits_anyway=due)
 
@@ -120,22 +134,65 @@ class WeightNoise(NoiseAccess):
         done = min(self._step.cadence.steps, self._total)
         return Position(epoch, done=done, left=self._total - done)
 
-    @override
+    @property
+    def sigma(self) -> dict[str, Tensor]:
+        """A float32 copy of the σ that a draw would use now, for each parameter by name."""
+        return self._step.sigma()
+
+    def summary(self) -> dict[str, float]:
+        """Return the rule's figures; with a σ, `sigma_mean` and `noise_to_weight` among them."""
+        return sigmas.summary(self._step.engine)
+
     @contextmanager
     def sampled(self) -> Iterator[None]:
         """Hold one draw in the parameters; run forward and backward inside."""
         step, key = self._step, self._step.next_sample()
-        step.begin_batch(self._position(step.engine.clock.epochs), *key)
-        self._drew, self._stepped = True, False
+        logs = (step.cadence.steps + 1) % _STEPS_BETWEEN_WAITS == 0
+        self._awaiting_use.close()
         try:
+            step.begin_batch(self._position(step.engine.clock.epochs), *key, logs=logs)
+            self._drew, self._stepped = True, False
             step.draw()
             yield
         finally:
             step.end_batch()
+            self._await_use()
 
-    def deployed(self) -> AbstractContextManager[None]:
-        """Hold the weights that will ship: `Rounding`'s rounded ones, or else μ."""
-        return self._step.holding(None)
+    def _await_use(self) -> None:
+        """A plain loop has no events, so `eval()` and `state_dict()` stand for them."""
+        norms = self._step.norms
+        # One process alone may make those calls, and would wait for the others for ever.
+        if norms.calls and not norms.calls.needs_all_processes:
+            for layer in norms.layers:
+                _patches.wrap(self._awaiting_use, layer, "train", self._before_mode)
+                _patches.wrap(self._awaiting_use, layer, "_save_to_state_dict", self._before_use)
+
+    def _before_mode(self, train: Callable[[bool], nn.Module], mode: bool = True) -> object:
+        return train(mode) if mode else self._before_use(train, mode)
+
+    def _before_use(self, method: Callable[..., object], *arguments: object) -> object:
+        self._awaiting_use.close()
+        with self.exact(), self._shipped_weights():
+            self._step.norms.keep(self._step.norms.measure())
+        return method(*arguments)
+
+    def _shipped_weights(self) -> AbstractContextManager[object]:
+        return self._step.holding(None) if self.rule.uses("deploy") else ExitStack()
+
+    def exact(self) -> AbstractContextManager[None]:
+        """Inside a step: hold the exact weights μ for this block, and then the same draw again."""
+        return self._step.exact()
+
+    @contextmanager
+    def deployed(self) -> Iterator[None]:
+        """Hold the weights that will ship: `Rounding`'s rounded ones, or else μ.
+
+        BatchNorm's statistics are measured at those, and stay until the next training batch.
+        """
+        self._awaiting_use.close()
+        with self._step.holding(None):
+            self._step.norms.keep(self._step.norms.measure())
+            yield
 
     def update(self, *, epoch: float = 0, grad_scale: float | Tensor = 1.0) -> None:
         """Show the rule `.grad` divided by `grad_scale`; call it before any clipping.
@@ -147,14 +204,18 @@ class WeightNoise(NoiseAccess):
             grad_scale = check_number("grad_scale", grad_scale, 0, open_low=True)
         epoch, engine = check_number("epoch", epoch, 0), self._step.engine
         self._step.end_draw()
-        engine.refresh()
+        if not (self._drew and engine.weights):  # Otherwise the draw has just done so.
+            engine.refresh()
         engine.clock.epochs = epoch
-        engine.show_gradients(None, grad_scale, update=True)
+        self._step.show_gradients(None, grad_scale, update=True)
         if self._drew:
             self._count_step()
 
     def after_step(self) -> None:
         """End a step that you made by hand. A `torch.optim.Optimizer`'s is noticed without it."""
+        if self._step.engine.held:  # The step was made on the draw.
+            self._step.after_optimizer(None)
+            self._step.noisy = False
         self._step.end_draw()
         self._after_optimizer(None)
 

@@ -24,7 +24,6 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lightning_sdr._checks import check_integer
 from lightning_sdr._errors import RefusalError
 from lightning_sdr.callbacks.internals import callbacks_of, saving_hyperparameters
-from lightning_sdr.models.rounded import rounding_callbacks
 from lightning_sdr.recipes.checkpoints import AtomicCheckpointIO
 from lightning_sdr.recipes.files import Config
 from lightning_sdr.recipes.parser import METHODS, instantiate, parsing
@@ -84,9 +83,7 @@ def build(
     except (MisconfigurationException, ValueError) as error:
         raise RefusalError(f"trainer: {' '.join(str(error).split())}") from None
     if type(trainer.strategy.checkpoint_io) is TorchCheckpointIO:
-        trainer.strategy.checkpoint_io = AtomicCheckpointIO(
-            rounding_callbacks(callbacks_of(trainer))
-        )
+        trainer.strategy.checkpoint_io = AtomicCheckpointIO()
     return Run(trainer, model, made.get("data"))
 
 

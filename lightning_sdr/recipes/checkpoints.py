@@ -1,37 +1,26 @@
 """Checkpoints that a kill at any moment leaves whole, and that load without running code."""
 
-from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from lightning.fabric.utilities.cloud_io import _load
-from lightning.pytorch import Callback, Trainer
+from lightning.pytorch import Trainer
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 from typing_extensions import override
 
 from lightning_sdr._output import writing
 from lightning_sdr._versions import is_older
-from lightning_sdr.models.rounded import record_rounding
 
 
 class AtomicCheckpointIO(TorchCheckpointIO):
-    """Lightning's own goes through the temporary folder, and so copies across file systems.
-
-    Args:
-        callbacks: The run's, whose rounding is recorded in a save of weights alone too.
-    """
-
-    def __init__(self, callbacks: Sequence[Callback] = ()) -> None:
-        super().__init__()
-        self._callbacks = callbacks
+    """Lightning's own goes through the temporary folder, and so copies across file systems."""
 
     @override
     def save_checkpoint(
         self, checkpoint: dict[str, Any], path: str | Path, storage_options: Any = None
     ) -> None:
-        record_rounding(checkpoint, self._callbacks)
         if "://" in str(path) or storage_options is not None:
             super().save_checkpoint(checkpoint, path, storage_options)
             return

@@ -76,18 +76,12 @@ def _load(stream: IO[Any], source: str) -> Config:
 
 
 def _upgrade_from_1(config: Config) -> None:
-    """Version 1 had no ceiling on σ, and could name a class by a module that has since moved."""
-    delta_rules = [config.get("sdr")]
+    """Version 1 could name a class by a module that has since moved."""
     for spec in class_specs(config):
         path = str(spec["class_path"])
         name = path.rpartition(".")[2]
         if path.startswith("lightning_sdr.") and name in dir(lightning_sdr):
-            spec["class_path"] = path = f"lightning_sdr.{name}"
-        if path.removeprefix("lightning_sdr.") in ("DeltaRule", "StochasticDeltaRule"):
-            delta_rules.append(spec.setdefault("init_args", {}))
-    for settings in delta_rules:
-        if isinstance(settings, dict):
-            settings.setdefault("max_ratio", None)
+            spec["class_path"] = f"lightning_sdr.{name}"
 
 
 def dump_config(config: Config) -> str:

@@ -1,227 +1,308 @@
-"""BatchNorm's statistics after lasting noise, with no step, hook or loader run again."""
+"""BatchNorm's statistics are measured at the weights that will be used, on repeated inputs."""
 
-from functools import partial
+import copy
+import pickle
 
 import pytest
 import torch
 from lightning.pytorch import LightningModule
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
-from lightning_sdr import (
-    RelativeNoise,
-    Rounding,
-    StochasticDeltaRule,
-    WeightNoiseCallback,
-    refresh_batch_norm,
-)
-from tests.callbacks.sdr_support import on
-from tests.helpers import assert_same, averaging_callback, quiet_trainer, snapshot
+from lightning_sdr import RelativeNoise, Rounding, WeightNoise, WeightNoiseCallback
+from lightning_sdr._versions import is_older
+from lightning_sdr.noise.batch_norm import calls
+from tests.callbacks.sdr_support import on, weights_in
+from tests.helpers import WEIGHTS_ONLY, assert_same, averaging_callback, quiet_trainer, snapshot
 
-BATCHES = torch.randn(8, 32, 4, generator=torch.Generator().manual_seed(0))
+BATCHES = 5 + torch.randn(40, 16, 4, generator=torch.Generator().manual_seed(0))
+RULES = {"lasting": RelativeNoise(1.0), "rounding": Rounding(2), "turns": Rounding((4, 2))}
+every_rule = pytest.mark.parametrize("rule", RULES.values(), ids=RULES)
+
+
+def network():
+    torch.manual_seed(0)
+    return nn.Sequential(
+        nn.Linear(4, 6), nn.BatchNorm1d(6), nn.Dropout(0.2), nn.Linear(6, 6), nn.BatchNorm1d(6)
+    )
 
 
 class Normed(LightningModule):
-    def __init__(self, momentum=0.1, lr=0.0, manual=False):
-        super().__init__()
-        torch.manual_seed(0)
-        self.net = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4, momentum=momentum))
-        self.lr, self.automatic_optimization, self.features = lr, not manual, []
+    """Its `forward` calls the layers one by one, so only that method can be repeated."""
 
-    def forward(self, batch):
-        return self.net(batch)
+    def __init__(self, call=lambda module, x: module(x)):
+        super().__init__()
+        self.net, self.call, self.validated, self.passes = network(), call, [], []
+
+    def forward(self, x):
+        self.passes.append(self.training)
+        for layer in self.net:
+            x = layer(x)
+        return x
 
     def training_step(self, batch, batch_idx):
-        self.features.append(self.net[0](batch).detach())
-        loss = (self(batch) - batch).square().mean()
-        if self.automatic_optimization:
-            return loss
-        self.zero_grad()
-        self.manual_backward(loss)
-        return self.optimizers().step()
+        torch.manual_seed(batch_idx)
+        return (self.call(self, BATCHES[batch_idx].clone())[:, :4] - 1).square().mean()
+
+    def validation_step(self, batch):
+        self.validated.append(snapshot([*self.net.named_parameters(), *self.net.named_buffers()]))
+        self.log("val", 1.0 + self.current_epoch, batch_size=1)
 
     def configure_optimizers(self):
-        return torch.optim.SGD(self.parameters(), self.lr)
-
-    def quiet(self):
-        exact = (self.net[0](BATCHES[index % 8]) for index in range(len(self.features)))
-        return list(map(torch.equal, self.features, exact))
-
-    def assert_average_of(self, features):
-        norm, features = self.net[1], torch.stack(list(features)).detach()
-        close = partial(torch.testing.assert_close, rtol=1e-3, atol=1e-4)
-        close(norm.running_mean, features.mean(1).mean(0))
-        close(norm.running_var, features.var(1).mean(0))
+        return torch.optim.SGD(self.parameters(), 0.05)
 
 
-def train(module, *callbacks, ckpt_path=None, data=None, **options):
-    trainer = quiet_trainer(*callbacks, **{"max_epochs": 4} | options)
-    trainer.fit(module, data or DataLoader(BATCHES, batch_size=None), ckpt_path=ckpt_path)
+def train(module, *callbacks, batches=40, ckpt_path=None, **options):
+    trainer = quiet_trainer(*callbacks, **options)
+    loaders = (DataLoader(range(count), batch_size=None) for count in (batches, 1))
+    trainer.fit(module, *loaders, ckpt_path=ckpt_path, **WEIGHTS_ONLY)
     return trainer
 
 
-def lasting(**options):
-    return WeightNoiseCallback(RelativeNoise(1.0), **options)
+def assert_measured_on(batches, state):
+    """The oracle is torch's own `update_bn` at the same weights, with dropout off."""
+    oracle = network()
+    oracle.load_state_dict({name.removeprefix("net."): value for name, value in state.items()})
+    held, oracle[2].p = snapshot(oracle.state_dict()), 0
+    torch.optim.swa_utils.update_bn(batches, oracle)
+    for name, value in oracle.state_dict().items():
+        if "running" in name:
+            torch.testing.assert_close(held[name], value, rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.parametrize("momentum", [0.1, 0.01, None])
-@pytest.mark.parametrize(
-    ("manual", "options"),
-    [
-        (False, {}),
-        (True, {}),
-        (False, {"max_epochs": -1, "max_steps": 32}),
-        (True, {"max_epochs": 9, "max_steps": 32}),
-        (False, {"max_epochs": -1, "max_steps": 16, "accumulate_grad_batches": 2}),
-    ],
-)
-def test_the_last_batches_are_noise_free_and_make_the_statistics(momentum, manual, options):
-    module = Normed(momentum, manual=manual)
-    train(module, lasting(), **options)
-    assert module.quiet() == [False] * 24 + [True] * 8
-    module.assert_average_of(module.features[24:])
-    assert (module.net[1].momentum, module.net[1].num_batches_tracked) == (momentum, 32)
+@every_rule
+@pytest.mark.parametrize("weights_only", [False, True])
+def test_validation_the_best_checkpoint_and_an_early_end_have_true_statistics(rule, weights_only):
+    module, saver = Normed(), ModelCheckpoint(".", monitor="val", save_weights_only=weights_only)
+    train(module, WeightNoiseCallback(rule), saver, EarlyStopping("val", patience=1), max_epochs=99)
+    first, last = module.validated
+    for state in (first, last):
+        assert_measured_on(BATCHES[-4:], state)
+    assert_same({n[4:]: v for n, v in weights_in(saver.best_model_path).items()}, first)
+    assert_same(module.net.state_dict(), last)
+    assert module.passes == ([True] * 40 + [False] * 4) * 2
 
 
-@pytest.mark.parametrize(("batches", "quiet"), [(0, 0), (3, 3)])
-def test_the_switch(batches, quiet):
-    module = Normed()
-    train(module, StochasticDeltaRule(noise_ratio=1.0, settle_batches=batches))
-    assert sum(module.quiet()) == quiet
+CALLS = {
+    "by name": lambda module, x: module.forward(x),
+    "by keyword": lambda module, x: module(x=x),
+    "a submodule": lambda module, x: module.net(x),
+    "a submodule by name": lambda module, x: module.net.forward(x),
+    "and overwrites its input": lambda module, x: (
+        module(x.clone()),
+        module.eval()(x.zero_()),
+        module.train(),
+    )[0],
+    "checkpointed": lambda module, x: checkpoint(module.net, x, use_reentrant=False),
+}
 
 
-def test_the_papers_rule_and_a_frozen_layer_keep_their_noise_to_the_end():
-    drains, frozen = Normed(), Normed()
-    frozen.net[1].eval()
-    train(drains, StochasticDeltaRule())
-    train(frozen, lasting())
-    assert not any(drains.quiet() + frozen.quiet())
-    assert frozen.net[1].running_var.eq(1).all()
+@pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
+def test_every_way_to_call_the_model(call):
+    train(
+        module := Normed(call), WeightNoiseCallback(Rounding(2)), limit_val_batches=0, max_epochs=5
+    )
+    assert_measured_on(BATCHES[-16:], module.state_dict())
+    assert not any("forward" in vars(each) for each in module.modules())
 
 
-def test_the_papers_rule_settles_when_large_gradients_keep_its_noise_up():
-    class Loud(Normed):
-        def training_step(self, batch, batch_idx):
-            return 1e4 * super().training_step(batch, batch_idx)
-
-    module, resumed, printed = Loud(), Loud(), Loud()
-    save = on("on_train_batch_end", lambda t, _: t.global_step == 27 and t.save_checkpoint("27"))
-    train(module, StochasticDeltaRule(), save)
-    assert module.quiet() == [False] * 24 + [True] * 8
-    module.assert_average_of(module.features[24:])
-    train(resumed, StochasticDeltaRule(), ckpt_path="27")
-    assert resumed.quiet() == [True] * 5
-    with pytest.warns(UserWarning, match="swamps"):
-        train(printed, StochasticDeltaRule(max_ratio=None))
-    assert not any(printed.quiet())
+def test_two_domains_count_alike():
+    module = Normed(lambda module, x: module(x) + module(x + 3))
+    train(module, WeightNoiseCallback(Rounding(2)), max_epochs=1)
+    assert_measured_on([*BATCHES[-4:], *BATCHES[-4:] + 3], module.state_dict())
 
 
-def test_two_domains_and_an_evaluation_pass():
+def test_a_short_last_batch_is_passed_over_and_frequent_validation_repeats_one_batch():
+    def call(module, x):
+        return module(x[:2] if module.trainer.global_step % 5 == 4 else x)
+
+    module = Normed(call)
+    train(module, WeightNoiseCallback(Rounding(2)), batches=10, val_check_interval=5, max_epochs=1)
+    assert module.passes == ([True] * 5 + [False]) * 2
+    assert_measured_on(BATCHES[8:9], module.state_dict())
+
+
+def test_the_kept_inputs_are_capped(monkeypatch):
+    monkeypatch.setattr(calls, "MOST_BYTES", 2 * BATCHES[0].nbytes)
+    train(module := Normed(), WeightNoiseCallback(Rounding(2)), max_epochs=1)
+    assert_measured_on(BATCHES[-2:], module.state_dict())
+
+
+@every_rule
+def test_the_repeats_change_nothing_that_is_learned(rule):
     class Busy(Normed):
-        def training_step(self, batch, batch_idx):
-            self.eval()(batch + 100)
-            self.train()
-            return sum(Normed.training_step(self, batch + shift, 0) for shift in (0, 3))
+        """It learns from its running statistics, from a buffer, an attribute and random numbers."""
 
-    module = Busy(momentum=0.001)
-    train(module, lasting())
-    exact = torch.cat([module.net[0](batch + 1.5) for batch in BATCHES])
-    torch.testing.assert_close(module.net[1].running_mean, exact.mean(0), rtol=0, atol=0.01)
-    assert len(module.features) == 64
+        def __init__(self):
+            super().__init__(lambda module, x: module(x) + module.eval()(x).detach().tanh())
+            self.queue, self.count = nn.Buffer(torch.zeros(())), 0
+
+        def forward(self, x):
+            self.queue += x.mean()
+            self.count += 1
+            self.log("seen", 1.0, batch_size=1)
+            return super().forward(x) + 1e-3 * (self.queue + self.count + torch.rand(()))
+
+        def training_step(self, batch, batch_idx):
+            loss = (self.call(self.train(), BATCHES[batch_idx]) - 1).square().mean()
+            self.train()
+            return loss
+
+    ends, save = [], on("on_train_batch_end", lambda trainer, _: trainer.save_checkpoint("step"))
+    for callbacks in ([], [save]):
+        module = Busy()
+        train(module, WeightNoiseCallback(rule), *callbacks, batches=6, limit_val_batches=0)
+        ends.append([*module.parameters(), module.queue, module.count])
+    torch.testing.assert_close(*ends, rtol=0, atol=0)
+
+
+@every_rule
+@pytest.mark.parametrize("hook", ["on_train_batch_end", "on_before_backward"])
+def test_a_resume_is_exact_in_the_statistics_too(rule, hook):
+    unbroken, resumed = Normed(), Normed()
+    save = on(hook, lambda t, _: t.global_step == 30 and t.save_checkpoint("cut"))
+    train(unbroken, WeightNoiseCallback(rule), save)
+    train(resumed, WeightNoiseCallback(rule), ckpt_path="cut")
+    for name, value in unbroken.state_dict().items():
+        if hook == "on_train_batch_end" or "tracked" not in name:
+            assert torch.equal(resumed.state_dict()[name], value), name
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:.*torch.jit.*:FutureWarning")
+@pytest.mark.parametrize("what", ["in place", "a wrapper", "the whole module"])
+def test_a_compiled_model_is_measured_and_compiles_once(what):
+    class Compiled(Normed):
+        def forward(self, x):
+            return self.net(x)
+
+        def training_step(self, batch):
+            return (self(batch)[:, :4] - 1).square().mean()
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return graph
+
+    torch.compiler.reset()
+    module, graphs = Compiled(), []
+    trained, options = module, {"backend": backend, "fullgraph": True}
+    if what == "in place":
+        module.net.compile(**options)
+    elif what == "a wrapper":
+        module.net = torch.compile(module.net, **options)
+    else:
+        trained = torch.compile(module, **options)
+    save = on("on_train_epoch_end", lambda trainer, _: trainer.save_checkpoint("epoch"))
+    trainer = quiet_trainer(WeightNoiseCallback(Rounding(2)), save, limit_val_batches=0)
+    trainer.fit(trained, DataLoader(BATCHES, batch_size=None))
+    state = {name.replace("_orig_mod.", ""): value for name, value in module.state_dict().items()}
+    assert_measured_on(BATCHES[-4:], state)
+    assert len(graphs) <= 1 or is_older("torch", "2.6")
+
+
+def test_autocast_is_repeated_too():
+    module = Normed(lambda module, x: module(x.bfloat16()))
+    train(module, WeightNoiseCallback(Rounding(2)), precision="bf16-mixed", max_epochs=1)
+    with torch.autocast("cpu"):
+        features = module.net[0](BATCHES[-4:].bfloat16()).float()
+    torch.testing.assert_close(module.net[1].running_mean, features.mean((0, 1)), rtol=0.01, atol=0)
+
+
+@every_rule
+def test_a_weight_average_gets_its_own_statistics(rule):
+    module, saver = Normed(), ModelCheckpoint(".")
+    train(
+        module,
+        averaging_callback("EMAWeightAveraging")(decay=0.9),
+        WeightNoiseCallback(rule),
+        saver,
+    )
+    for state in (module.validated[-1], module.state_dict(), weights_in(saver.best_model_path)):
+        assert_measured_on(BATCHES[-4:], state)
+        assert torch.equal(*(next(iter(it.values())) for it in (state, module.validated[-1])))
+
+
+def test_two_callbacks_measure_once_at_the_weights_of_both():
+    first = WeightNoiseCallback(Rounding(2), include="net.0.*")
+    second = WeightNoiseCallback(Rounding(3), include="net.3.*", name="second")
+    train(module := Normed(), first, second, max_epochs=1)
+    assert module.passes.count(False) == 4
+    assert_measured_on(BATCHES[-4:], module.validated[0])
+    assert_same(module.net.state_dict(), module.validated[0])
+
+
+def test_weights_that_stay_exact_get_other_statistics_when_they_are_rounded():
+    module, callback = Normed(), WeightNoiseCallback(Rounding(2), evaluate_rounded=False)
+    train(module, callback, max_epochs=1)
+    assert_measured_on(BATCHES[-4:], exact := snapshot(module.state_dict()))
+    callback.round_weights()
+    assert not torch.equal(module.net[0].weight, exact["net.0.weight"])
+    assert_measured_on(BATCHES[-4:], module.state_dict())
+
+
+def test_a_frozen_layer_and_a_later_evaluation_keep_their_statistics():
+    module, callback = Normed(), WeightNoiseCallback(Rounding(2))
+    module.net[4].eval()
+    trainer = train(module, callback, max_epochs=1)
+    assert module.net[4].running_var.eq(1).all()
+    module.net[1].running_mean.fill_(7)
+    trainer.validate(module, DataLoader([0]), verbose=False)
+    assert module.validated[-1]["1.running_mean"].eq(7).all()
+
+
+def test_a_forward_that_cannot_be_repeated_is_named_and_the_run_goes_on():
+    class Forces(Normed):
+        def forward(self, x):
+            energy = super().forward(x.requires_grad_())
+            return energy + torch.autograd.grad(energy.sum(), x, create_graph=True)[0].sum()
+
+    with pytest.warns(UserWarning, match=r"failed when it was repeated.*refresh_batch_norm"):
+        train(module := Forces(), WeightNoiseCallback(Rounding(2)), batches=3)
+    assert len(module.validated) == 2
     assert all(each.training for each in module.modules())
 
 
-@pytest.mark.parametrize("step", [20, 24, 27])
-def test_a_resume_among_the_last_batches_is_exact(step):
-    class Indexed(Normed):
-        def training_step(self, batch, batch_idx):
-            return super().training_step(BATCHES[batch_idx], batch_idx)
+def test_copies_that_are_made_during_a_batch_run_by_themselves():
+    def look(_, module):
+        net = module.net
+        twins = (
+            copy.deepcopy(net),
+            pickle.loads(pickle.dumps(net)),
+            net._replicate_for_data_parallel(),
+        )
+        for twin in twins:
+            twin._modules = {"0": nn.Identity()}
+            assert torch.equal(twin(BATCHES[0]), BATCHES[0])
 
-    save = on("on_train_batch_end", lambda t, _: t.global_step == step and t.save_checkpoint("cut"))
-    unbroken, resumed = Indexed(lr=0.05), Indexed(lr=0.05)
-    train(unbroken, lasting(), save)
-    train(resumed, lasting(), ckpt_path="cut")
-    assert_same(resumed.state_dict(), unbroken.state_dict())
-
-
-@pytest.mark.parametrize("ending", ["early", "stream", "average"])
-def test_an_end_that_cannot_be_foreseen_names_the_call_that_mends_it(ending):
-    stop = on("on_train_epoch_end", lambda trainer, _: setattr(trainer, "should_stop", True))
-    extra = [stop] if ending == "early" else []
-    if ending == "average":
-        extra = [averaging_callback("EMAWeightAveraging")()]
-    module, stream = Normed(), (batch for batch in BATCHES)
-    with pytest.warns(UserWarning, match=r"BatchNorm.*refresh_batch_norm\(model, train_loader\)"):
-        train(module, lasting(), *extra, data=stream if ending == "stream" else None)
-    refresh_batch_norm(module, DataLoader(BATCHES, batch_size=None))
-    module.assert_average_of(map(module.net[0], BATCHES))
+    train(Normed(), WeightNoiseCallback(Rounding(2)), on("on_before_backward", look), max_steps=1)
 
 
-def test_only_the_deployed_width_makes_the_statistics():
-    module, oracle = Normed(), nn.BatchNorm1d(4)
-    train(module, WeightNoiseCallback(Rounding((2, 3, 4), deploy_bits=3)))
-    for features in module.features[1::3]:
-        oracle(features)
-    assert torch.equal(module.net[1].running_var, oracle.running_var)
+@every_rule
+@pytest.mark.parametrize("use", ["deployed", "eval", "state_dict"])
+def test_a_plain_loop(rule, use):
+    def loop(between):
+        model = network()
+        noise, optimizer = WeightNoise(model, rule=rule), torch.optim.SGD(model.parameters(), 0.05)
+        for _ in range(2):
+            model.train()
+            torch.manual_seed(0)
+            for batch in BATCHES:
+                optimizer.zero_grad()
+                with noise.sampled():
+                    (model(batch) - 1).square().mean().backward()
+                optimizer.step()
+            left = snapshot(model.named_buffers())
+            between(model, noise)
+        return [left, dict(model.named_parameters())]
 
+    def evaluate(model, noise):
+        with noise.deployed() if use == "deployed" else torch.no_grad():
+            if use != "deployed":
+                getattr(model, use)()
+            statistics = snapshot(model.named_buffers())
+        with noise.deployed():
+            assert_measured_on(BATCHES[-4:], statistics | snapshot(model.named_parameters()))
+        assert not any("train" in vars(each) for each in model.modules())
 
-def test_a_refresh_equals_torchs_and_leaves_modes_and_frozen_layers():
-    def make():
-        torch.manual_seed(0)
-        return nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Dropout(), nn.BatchNorm1d(4))
-
-    model, oracle = make(), make()
-    oracle[2].p = 0
-    torch.optim.swa_utils.update_bn(BATCHES, oracle)
-    refresh_batch_norm(model.eval(), [(batch, None) for batch in BATCHES])
-    torch.testing.assert_close(model[3].running_var, oracle[3].running_var)
-    assert not any(each.training for each in model.modules())
-
-    model.train()[3].eval()
-    before = snapshot(model[3].state_dict())
-    refresh_batch_norm(model, [{"x": BATCHES[0]}], forward=lambda batch: model(batch["x"] + 9))
-    assert_same(model[3].state_dict(), before)
-    torch.testing.assert_close(model[1].running_mean, model[0](BATCHES[0] + 9).mean(0).detach())
-
-
-@pytest.mark.parametrize(("batches", "error"), [([], ValueError), ([BATCHES[0], 1], TypeError)])
-def test_a_failed_refresh_changes_nothing(batches, error):
-    module = Normed()
-    before = snapshot(module.state_dict())
-    with pytest.raises(error):
-        refresh_batch_norm(module, batches)
-    assert_same(module.state_dict(), before)
-
-
-@pytest.mark.parametrize("through_a_checkpoint", [False, True])
-def test_a_run_that_is_lengthened_epoch_by_epoch_keeps_most_of_its_noise(through_a_checkpoint):
-    module = Normed()
-    trainer = train(module, lasting(), max_epochs=1)
-    for epochs in range(2, 6):
-        if through_a_checkpoint:
-            trainer.save_checkpoint("end")
-            trainer = train(module, lasting(), ckpt_path="end", max_epochs=epochs)
-        else:
-            trainer.fit_loop.max_epochs = epochs
-            trainer.fit(module, DataLoader(BATCHES, batch_size=None))
-    assert module.quiet() == ([False] * 6 + [True] * 2) * 5
-    module.assert_average_of(module.features[-2:])
-
-
-@pytest.mark.parametrize("habit", ["ends in evaluation mode", "a second pass at momentum 0"])
-def test_a_step_that_leaves_the_layer_switched_off(habit):
-    class Switching(Normed):
-        def training_step(self, batch, batch_idx):
-            self.train().net[1].momentum = 0.1
-            loss = super().training_step(batch, batch_idx)
-            if habit == "ends in evaluation mode":
-                self.eval()
-            else:
-                self.net[1].momentum = 0
-            self(batch + 1)
-            return loss
-
-    module = Switching()
-    train(module, lasting())
-    assert module.quiet() == [False] * 24 + [True] * 8
-    module.assert_average_of(module.features[24:])
+    torch.testing.assert_close(loop(evaluate), loop(lambda *_: None), rtol=0, atol=0)

@@ -69,14 +69,15 @@ def test_an_exception_leaves_the_means(rule):
         fit(module, WeightNoiseCallback(rule), failure, OnExceptionCheckpoint("."))
     assert all(module.drew_noise())
     module.assert_unmoved()
-    module.assert_unmoved(weights_in("on_exception.ckpt"))
+    saved = torch.load("on_exception.ckpt", weights_only=True)
+    module.assert_unmoved(saved["state_dict"] | saved["callbacks"]["WeightNoiseCallback"]["exact"])
 
 
 @pytest.mark.parametrize("name", [name for name in RULES if name != "rounding"])
 @pytest.mark.parametrize("make", [Probe, partial(Manual, raw=True, closure=None)])
 def test_the_optimiser_gets_the_gradient_at_the_draw(name, make):
     module, oracle, drawn = make(), Probe(), Probe()
-    fit(module, WeightNoiseCallback(RULES[name]))
+    fit(module, WeightNoiseCallback(RULES[name], evaluate_rounded=False))
     optimizer = sgd(oracle.parameters())
     for index, draw in enumerate(module.draws):
         drawn.load_state_dict(draw)
@@ -119,7 +120,7 @@ def test_a_compiled_network_sees_every_draw_and_compiles_once(rule):
     torch.testing.assert_close(compiled.state_dict(), plain.state_dict())
 
 
-@pytest.mark.parametrize("name", [name for name in RULES if name not in ("delta", "relative")])
+@pytest.mark.parametrize("name", [name for name in RULES if name != "relative"])
 def test_a_stream_needs_no_cadence(name):
     module, stream = Probe(standstill), torch.utils.data.DataLoader(Stream(), batch_size=None)
     quiet_trainer(WeightNoiseCallback(RULES[name]), limit_val_batches=0).fit(module, stream)
@@ -194,7 +195,11 @@ def test_a_checkpoint_of_another_rule_starts_fresh():
 def test_a_released_noise_ratio_checkpoint_opens_whole_and_trains_on():
     path = FIXTURES / "sdr_noise_ratio_v1.ckpt"
     saved = torch.load(path, weights_only=True)["callbacks"]["StochasticDeltaRule"]
-    module, callback, seen = Probe(), StochasticDeltaRule(noise_ratio=0.3, ramp_epochs=2), {}
+    module, callback, seen = (
+        Probe(),
+        StochasticDeltaRule(noise_ratio=0.3, ramp_epochs=2, max_ratio=None),
+        {},
+    )
     look = on("on_train_start", lambda *_: seen.update(callback.state_dict()))
     fit(module, callback, look, ckpt_path=path)
     for name in ("net.0.weight", "net.2.weight"):  # These follow from the weights.
@@ -317,7 +322,8 @@ def test_two_rules_share_a_model():
     assert module.draws[0]["net.2.weight"].eq(0).any()
     assert len(module.draws[0]["net.0.weight"][0].unique()) <= 4
     assert trainer.callbacks == [body, head, look]
-    module.assert_unmoved()
+    with head.exact():
+        module.assert_unmoved()
 
 
 def test_the_example_learns():

@@ -37,13 +37,15 @@ def test_a_draw_computes_what_the_merged_and_rounded_model_does(layer, inputs, g
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
 
 
-def test_only_the_adapter_trains_and_validation_shows_the_merged_score():
-    module, rule = Probe(), Rounding(2, grid="signed")
+@pytest.mark.parametrize("grid", ["torchao", "signed"])
+def test_only_the_adapter_trains_and_validation_shows_the_merged_score(grid):
+    module, rule = Probe(), Rounding(2, grid=grid)
     module.net = adapted(module.net)
     before = snapshot(module.named_parameters())
     callback = WeightNoiseCallback(rule, merge_lora=True)
     shown = fit(module, callback, validate=True).callback_metrics["val"]
-    moved = {n for n, p in module.named_parameters() if not torch.equal(p, before[n])}
+    with callback.exact():
+        moved = {n for n, p in module.named_parameters() if not torch.equal(p, before[n])}
     assert moved == {name for name in before if "lora_" in name}
     merged = module.net.merge_and_unload()
     round_weights(merged, rule, include="0.weight")

@@ -107,7 +107,10 @@ def test_sharpness_aware_minimisation(way, calls, raw):
                 self.manual_backward(self.loss(index + 1))
                 optimizer.second_step()
 
-    assert_noise_leaves_no_trace(lambda: Climbing(partial(Sam, way=way), calls != "automatic"))
+    # Without any `Optimizer.step`, nothing says that a step was taken.
+    steps = 0 if (way, calls) == ("by hand", "two calls") else 12
+    make = partial(Climbing, partial(Sam, way=way), calls != "automatic")
+    assert_noise_leaves_no_trace(make, steps=steps)
 
 
 def attack(module, way):
@@ -237,10 +240,14 @@ def test_an_optimisers_method_between_forward_and_backward():
         def rate(self):
             return self.param_groups[0]["lr"]
 
+        def current_step(self):
+            return 0
+
     class Asking(Probe):
         def training_step(self, batch, batch_idx):
             loss = super().training_step(batch, batch_idx)
             self.optimizers().rate()
+            self.optimizers().current_step()
             return loss
 
     modules = [kind(partial(Chatty, lr=0.05)) for kind in (Probe, Asking)]
@@ -285,7 +292,7 @@ def test_a_rare_write_inside_the_step_reaches_the_mean(rule, manual):
             return super().loss(index)
 
     module = Writing(standstill, manual)
-    fit(module, WeightNoiseCallback(rule), max_epochs=1)
+    fit(module, WeightNoiseCallback(rule, evaluate_rounded=False), max_epochs=1)
     assert module.net[0].weight[3, 2].item() == pytest.approx(
         module.first["net.0.weight"][3, 2] + 5
     )
@@ -301,7 +308,7 @@ def test_max_norm_is_kept_in_the_rows_that_were_looked_up():
     module = Embedded(standstill)
     module.table = nn.Embedding(5000, 4, max_norm=0.1)
     before = module.table.weight.detach().clone()
-    fit(module, StochasticDeltaRule())
+    fit(module, StochasticDeltaRule(max_ratio=None))
     expected = 0.1 * nn.functional.normalize(before[:6])
     torch.testing.assert_close(module.table.weight[:6].detach(), expected, rtol=0, atol=0.05)
     assert torch.equal(module.table.weight[6:], before[6:])
@@ -318,7 +325,8 @@ def test_max_norm_is_kept_in_the_rows_that_were_looked_up():
     ],
 )
 @pytest.mark.parametrize("rule", [AbsoluteNoise(0.1), RULES["stateful"]])
-def test_a_draw_that_is_written_back_is_refused_and_leaves_no_noise(rule, until, columns):
+@pytest.mark.parametrize("step", [3, 9], ids=["a first step", "a step that logs"])
+def test_a_draw_that_is_written_back_is_refused_and_leaves_no_noise(rule, until, columns, step):
     class Saving(Tilted):
         def loss(self, index):
             self.saved = self.net[0].weight.detach().clone()
@@ -326,14 +334,14 @@ def test_a_draw_that_is_written_back_is_refused_and_leaves_no_noise(rule, until,
 
     def write_back(self, *arguments):
         getattr(Tilted, until)(self, *arguments)
-        if len(self.draws) == 9:
+        if len(self.draws) == step:
             self.net[0].weight.data[:, :columns] = self.saved[:, :columns]
 
     setattr(Saving, until, write_back)
     module = Saving(standstill, until == "finish")
     with pytest.raises(ValueError, match=r"^'net\.0\.weight' got back.*callback\.exact\(\)"):
-        fit(module, WeightNoiseCallback(rule))
-    assert len(module.draws) == 9
+        fit(module, WeightNoiseCallback(rule), log_every_n_steps=9)
+    assert len(module.draws) == step
     module.assert_unmoved()
 
 
@@ -347,7 +355,7 @@ def test_a_proximal_step_towards_the_grid_is_the_users():
 
     control, module = Proximal(), Proximal()
     fit(control)
-    fit(module, WeightNoiseCallback(Rounding(2)))
+    fit(module, WeightNoiseCallback(Rounding(2), evaluate_rounded=False))
     assert_same(module.state_dict(), control.state_dict())
 
 
@@ -418,7 +426,7 @@ def test_a_projection_onto_a_point_of_the_grid_is_kept(rule, write):
 
     control, module = Projecting(manual=True), Projecting(manual=True)
     fit(control)
-    fit(module, WeightNoiseCallback(rule))
+    fit(module, WeightNoiseCallback(rule, evaluate_rounded=False))
     assert_same(module.state_dict(), control.state_dict())
 
 
@@ -430,10 +438,10 @@ def test_an_rnn_whose_weights_move_at_every_call():
             for weight in self.rnn.parameters():
                 with torch.no_grad():
                     weight.set_(weight.clone())
-            layouts.append(callback._step.engine.banks)
+            layouts.append(callback._step.engine.weights)
             return self.rnn(torch.ones(3, 2))[0].sum() + loss_of(self.net, batch_idx)
 
-    module, callback, layouts = Recurrent(standstill), StochasticDeltaRule(), []
+    module, callback, layouts = Recurrent(standstill), StochasticDeltaRule(max_ratio=None), []
     module.rnn = nn.LSTM(2, 3)
     before = snapshot(module.named_parameters())
     fit(module, callback, max_epochs=3)
@@ -453,7 +461,7 @@ def test_the_learning_rate_finder_in_the_middle_of_a_fit():
 
     module = Probe(standstill)
     finder = Finder(num_training_steps=20, update_attr=False, early_stop_threshold=None)
-    fit(module, StochasticDeltaRule(), finder, max_epochs=3)
+    fit(module, StochasticDeltaRule(max_ratio=None), finder, max_epochs=3)
     module.assert_unmoved()
 
 
@@ -468,7 +476,7 @@ def test_stochastic_rounding_and_a_clamp_onto_its_grid_are_no_copy():
 
     control, module = Clamping(manual=True), Clamping(manual=True)
     fit(control)
-    fit(module, WeightNoiseCallback(Rounding(quantizer=binarise)))
+    fit(module, WeightNoiseCallback(Rounding(quantizer=binarise), evaluate_rounded=False))
     assert_same(module.state_dict(), control.state_dict())
 
 
@@ -483,13 +491,85 @@ def test_a_schedule_free_switch_inside_a_rounded_validation():
 
     control, module = (Switching(partial(schedulefree.SGDScheduleFree, lr=0.1)) for _ in range(2))
     fit(control, validate=True)
-    fit(module, WeightNoiseCallback(Rounding(2)), validate=True)
-    assert_same(module.state_dict(), control.state_dict())
+    fit(module, callback := WeightNoiseCallback(Rounding(2)), validate=True)
+    with callback.exact():
+        assert_same(module.state_dict(), control.state_dict())
     assert module.levels <= 4
 
 
 def test_a_callback_can_be_pickled_with_its_module_during_a_fit():
     module, copies = Probe(standstill), []
-    module.noise = StochasticDeltaRule()
+    module.noise = StochasticDeltaRule(max_ratio=None)
     fit(module, module.noise, on("on_train_epoch_end", lambda _, m: copies.append(pickle.dumps(m))))
     assert_same(pickle.loads(copies[-1]).noise.sigma, module.noise.sigma)
+
+
+def test_an_optimisers_getter_is_no_step():
+    class Counting(torch.optim.SGD):
+        def current_step(self):
+            return 0
+
+    class Asking(Tilted):
+        def loss(self, index):
+            self.optimizers().current_step()
+            return super().loss(index)
+
+    callbacks = [StochasticDeltaRule(seed=0, max_ratio=None) for _ in range(2)]
+    for kind, callback in zip((Tilted, Asking), callbacks, strict=True):
+        fit(kind(partial(Counting, lr=0.1), manual=True), callback)
+    assert_same(*(callback.sigma for callback in callbacks))
+
+
+@pytest.mark.parametrize("manual", [False, True])
+@pytest.mark.parametrize("taken", ["in each step", "in the first step"])
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda weight: weight.clamp_(-0.1, 0.1),
+        lambda weight: weight.data.mul_(0.9).add_(0.01),
+        lambda weight: weight[..., 0].zero_(),
+    ],
+)
+def test_a_write_to_a_state_dict_is_one_to_the_means(write, taken, manual):
+    class Writing(Tilted):
+        state = None
+
+        def loss(self, index):
+            if self.state is None or taken == "in each step":
+                self.state = self.net.state_dict()
+            for weight in self.state.values():
+                write(weight)
+            return super().loss(index)
+
+        def finish(self, index):
+            super().finish(index)
+            write(self.state["2.weight"])
+
+    assert_noise_leaves_no_trace(lambda: Writing(manual=manual))
+
+
+def test_a_teacher_that_follows_through_state_dicts_learns():
+    class Teaching(Tilted):
+        def __init__(self):
+            super().__init__()
+            self.teacher = copy.deepcopy(self.net)
+
+        def loss(self, index):
+            states = (part.state_dict().values() for part in (self.teacher, self.net))
+            for theirs, ours in zip(*states, strict=True):
+                theirs.lerp_(ours, 0.5)
+            return super().loss(index)
+
+    assert_noise_leaves_no_trace(Teaching)
+
+
+def test_a_load_and_then_other_writes_in_one_step():
+    class Resetting(Tilted):
+        def loss(self, index):
+            if index == 3:
+                self.load_state_dict(self.first)
+                self.net[2].weight.data += 0.5
+                self.state_dict()["net.0.weight"].clamp_(-0.2, 0.2)
+            return super().loss(index)
+
+    assert_noise_leaves_no_trace(Resetting, atol=1e-5)

@@ -1,13 +1,15 @@
-"""With `Rounding`, what is watched is what will ship, and checkpoints stay exact."""
+"""With `Rounding`, what was validated is what the model and its checkpoints hold."""
 
 import pytest
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import LearningRateFinder, ModelCheckpoint
 
 from lightning_sdr import AnalogNoise, Rounding, WeightNoiseCallback, round_as_trained
-from tests.callbacks.sdr_support import Manual, Probe, fit, loader, on, standstill
+from lightning_sdr._versions import is_older
+from tests.callbacks.sdr_support import Manual, Probe, fit, loader, on, standstill, weights_in
 from tests.helpers import assert_same, averaging_callback, needs, quiet_trainer, snapshot
 from tests.noise.support import by_torchao
+from tests.rules import UNSTEADY
 
 
 class Watched(Probe):
@@ -34,8 +36,10 @@ def test_every_kind_of_evaluation(rule, options, bits):
     module, saver = Watched(), ModelCheckpoint(".", "end")
     callbacks = [WeightNoiseCallback(rule, **options), saver]
     trainer = fit(module, *callbacks, validate=True, num_sanity_val_steps=1)
-    exact = snapshot(module.state_dict())
-    assert_same(torch.load(saver.best_model_path, weights_only=True)["state_dict"], exact)
+    with callbacks[0].exact():
+        exact = snapshot(module.state_dict())
+    assert_same(weights_in(saver.best_model_path), module.state_dict())
+    assert torch.equal(module.net[0].weight, module.evaluated)
     expected = by_torchao(exact["net.0.weight"], bits) if bits else exact["net.0.weight"]
     assert torch.equal(module.evaluated, expected)
     assert trainer.callbacks == callbacks
@@ -43,7 +47,7 @@ def test_every_kind_of_evaluation(rule, options, bits):
         fresh, trainer = Watched(), quiet_trainer(WeightNoiseCallback(rule, **options))
         getattr(trainer, stage)(fresh, loader(), ckpt_path=saver.best_model_path)
         assert torch.equal(fresh.evaluated, expected)
-        assert_same(fresh.named_parameters(), exact)
+        assert_same(fresh.named_parameters(), module.named_parameters())
 
 
 def test_validation_does_not_change_training():
@@ -60,18 +64,105 @@ def test_the_widths_change_with_the_optimisers_steps():
         assert torch.equal(drawn["net.0.weight"], by_torchao(module.first["net.0.weight"], bits))
 
 
+@pytest.mark.filterwarnings("ignore:Be aware that when using", "ignore:You're using the WeightAv")
 @pytest.mark.parametrize("order", [1, -1])
-def test_an_average_is_evaluated_rounded_and_stays_exact(order):
-    module = Watched()
-    fit(
-        module,
-        *[averaging_callback("EMAWeightAveraging")(decay=0.5), WeightNoiseCallback(Rounding(2))][
-            ::order
-        ],
-        validate=True,
-    )
-    assert torch.equal(module.evaluated, by_torchao(module.net[0].weight, 2))
-    assert len(module.net[0].weight[0].unique()) == 5
+def test_an_average_is_evaluated_saved_and_left_rounded_and_resumes_exactly(order):
+    def run(rounded=True, **options):
+        callback = WeightNoiseCallback(Rounding(2), evaluate_rounded=rounded)
+        callbacks = [averaging_callback("EMAWeightAveraging")(decay=0.5), callback][::order]
+        save = on("on_train_epoch_end", lambda t, _: t.save_checkpoint(f"{t.current_epoch}.ckpt"))
+        trainer = fit(module := Watched(), *callbacks, save, validate=True, **options)
+        trainer.save_checkpoint("end.ckpt")
+        with callback.exact():
+            return module, snapshot(module.state_dict())
+
+    _, average = run(rounded=False)
+    for options in ({}, {"ckpt_path": "0.ckpt", "num_sanity_val_steps": 1}):
+        module, exact = run(**options)
+        assert_same(exact, average)
+        assert torch.equal(module.evaluated, by_torchao(average["net.0.weight"], 2))
+        for state in (module.state_dict(), weights_in("1.ckpt"), weights_in("end.ckpt")):
+            assert torch.equal(state["net.0.weight"], module.evaluated)
+    quiet_trainer(WeightNoiseCallback(Rounding(2))).test(fresh := Watched(), loader(), "1.ckpt")
+    assert torch.equal(fresh.evaluated, module.evaluated)
+
+
+@pytest.mark.filterwarnings("ignore:Be aware that when using")
+@pytest.mark.parametrize("rule", [Rounding(2), Rounding(3, grid="signed"), UNSTEADY])
+@pytest.mark.parametrize("weights_only", [False, True])
+def test_the_best_checkpoint_scores_what_validation_showed(rule, weights_only):
+    def score(module, *callbacks, **options):
+        return quiet_trainer(*callbacks).validate(module, loader(), verbose=False, **options)[0][
+            "val"
+        ]
+
+    saver = ModelCheckpoint(".", monitor="val", save_weights_only=weights_only)
+    module, callback = Probe(), WeightNoiseCallback(rule)
+    last = fit(module, callback, saver, validate=True, max_epochs=3).callback_metrics["val"].item()
+    assert score(module) == score(module, callback) == score(module) == last
+    best, path = saver.best_model_score.item(), saver.best_model_path
+    assert score(Probe.load_from_checkpoint(path)) == best
+    for loaded, own in ((module, callback), (Probe(), WeightNoiseCallback(rule))):
+        if rule is not UNSTEADY or not is_older("lightning", "2.5"):
+            assert score(loaded, own, ckpt_path=path) == score(loaded) == best
+
+
+@needs("lightning", "2.5")
+@pytest.mark.parametrize("options", [{"rule": Rounding(2)}, {"evaluate_rounded": False}])
+def test_another_width_is_evaluated_from_the_exact_weights(options):
+    fit(module := Probe(), callback := WeightNoiseCallback(Rounding(4))).save_checkpoint("end")
+    other = WeightNoiseCallback(**{"rule": Rounding(4)} | options)
+    quiet_trainer(other).test(fresh := Watched(), loader(), "end")
+    with callback.exact():
+        exact = module.net[0].weight.detach()
+        assert torch.equal(fresh.evaluated, by_torchao(exact, 2) if "rule" in options else exact)
+
+
+@pytest.mark.parametrize("rule", [Rounding(2), UNSTEADY])
+@pytest.mark.parametrize("between", ["nothing", "a test", "a checkpoint", "a load"])
+def test_a_second_fit_goes_on_from_the_exact_weights_unless_others_were_loaded(rule, between):
+    ends = []
+    for rounded in (True, False):
+        module, callback = Watched(), WeightNoiseCallback(rule, evaluate_rounded=rounded)
+        trainer, path = fit(module, callback, max_epochs=1), None
+        if between == "a test":
+            trainer.test(module, loader())
+        elif between == "a checkpoint":
+            trainer.save_checkpoint(path := "end.ckpt")
+            module, callback = Watched(), WeightNoiseCallback(rule, evaluate_rounded=rounded)
+        elif between == "a load":
+            module.net[0].load_state_dict(Probe().net[0].state_dict())
+        fit(module, callback, ckpt_path=path, validate=True, num_sanity_val_steps=1)
+        with callback.exact():
+            ends.append(snapshot(module.state_dict()))
+    assert_same(*ends)
+
+
+def test_a_save_inside_a_step_is_rounded_and_leaves_the_step_as_it_was():
+    plain, saving = Probe(), Probe()
+    fit(plain, WeightNoiseCallback(Rounding((3, 2))))
+    save = on("on_before_backward", lambda t, _: t.save_checkpoint(f"{t.global_step}.ckpt"))
+    fit(saving, WeightNoiseCallback(Rounding((3, 2))), save)
+    assert_same(saving.state_dict(), plain.state_dict())
+    expected = by_torchao(plain.first["net.0.weight"], 2)
+    assert torch.equal(weights_in("0.ckpt")["net.0.weight"], expected)
+
+
+def test_the_learning_rate_finder_goes_back_to_the_exact_weights():
+    class Finder(LearningRateFinder):
+        def on_fit_start(self, *_):
+            pass
+
+        def on_train_epoch_start(self, trainer, module):
+            if trainer.current_epoch == 1:
+                self.lr_find(trainer, module)
+
+    module, callback = Probe(standstill), WeightNoiseCallback(Rounding(2))
+    finder = Finder(num_training_steps=20, update_attr=False, early_stop_threshold=None)
+    fit(module, callback, finder, max_epochs=3)
+    with callback.exact():
+        module.assert_unmoved()
+    assert torch.equal(module.net[0].weight, by_torchao(module.first["net.0.weight"], 2))
 
 
 def test_an_error_in_validation_leaves_the_exact_weights():
@@ -110,13 +201,14 @@ def test_evaluating_a_frozen_model_says_that_nothing_is_rounded():
 
 
 def test_a_checkpoint_of_another_rule_or_a_quantizer():
-    def saved(rule):
-        fit(Probe(), WeightNoiseCallback(rule), max_steps=1).save_checkpoint("end.ckpt")
+    def saved(rule, **options):
+        fit(Probe(), WeightNoiseCallback(rule, **options), max_steps=1).save_checkpoint("end.ckpt")
         return torch.load("end.ckpt", weights_only=True)
 
     assert round_as_trained(Probe(), saved(AnalogNoise(0.1))) == []
+    assert round_as_trained(Probe(), saved(UNSTEADY)) == []  # It holds the rounded values.
     with pytest.raises(ValueError, match=r"holds no function.*round_weights"):
-        round_as_trained(Probe(), saved(Rounding(quantizer=torch.round)))
+        round_as_trained(Probe(), saved(UNSTEADY, evaluate_rounded=False))
 
 
 def test_analog_clipping_comes_before_other_callbacks_look():
@@ -135,7 +227,8 @@ def test_freezing_the_trained_model_changes_nothing(loaded):
     module, callback = Watched(), WeightNoiseCallback(Rounding(2))
     module.net[2].requires_grad_(False)
     fit(module, callback).save_checkpoint("end")
-    expected = by_torchao(module.net[0].weight.detach(), 2)
+    expected = module.net[0].weight.detach().clone()
+    assert len(expected[0].unique()) <= 4
     module.freeze()
     callback = WeightNoiseCallback(Rounding(2)) if loaded else callback
     quiet_trainer(callback).test(module, loader(), ckpt_path="end" if loaded else None)
@@ -146,7 +239,8 @@ def test_freezing_the_trained_model_changes_nothing(loaded):
 def test_a_frozen_layer_is_tested_as_torchao_packed_it():
     module, callback = Watched(), WeightNoiseCallback(Rounding(2), frozen=True)
     trainer = fit(module, callback)
-    expected = by_torchao(module.net[0].weight.detach(), 2)
+    expected = module.net[0].weight.detach().clone()
+    assert len(expected[0].unique()) <= 4
     callback.to_torchao()
     trainer.test(module, loader())
     assert torch.equal(module.evaluated, expected)

@@ -67,7 +67,7 @@ def test_the_other_spelling_of_lightning():
 def test_a_backbone_gets_noise_from_the_epoch_it_is_unfrozen():
     module = Probe(standstill)
     module.__dict__["backbone"] = module.net[0]
-    fit(module, BackboneFinetuning(1, backbone_initial_lr=0.0), StochasticDeltaRule())
+    fit(module, BackboneFinetuning(1, backbone_initial_lr=0.0), StochasticDeltaRule(max_ratio=None))
     assert module.drew_noise() == [False] * 6 + [True] * 6
     module.assert_unmoved()
 
@@ -100,7 +100,7 @@ def test_early_stopping():
 def test_two_callbacks_keep_apart():
     module = Probe(standstill)
     body = StochasticDeltaRule(include="net.0.*", name="body", sigma_init=0.1)
-    head = StochasticDeltaRule(include="net.2.*", name="head", sigma_init=0.1)
+    head = StochasticDeltaRule(include="net.2.*", name="head", sigma_init=0.1, max_ratio=None)
     trainer = fit(module, body, head)
     module.assert_unmoved()
     noise = {name: drawn - module.first[name] for name, drawn in module.draws[0].items()}
@@ -164,7 +164,7 @@ def test_a_parameter_without_gradient_is_named():
 @pytest.mark.parametrize(
     ("settings", "epochs", "expected"),
     [
-        ({"zeta": 0.1, "beta": 0}, 8, ["drained"]),
+        ({"zeta": 0.1, "beta": 0, "sigma_init": 0.1}, 8, ["drained"]),
         ({"zeta": 0.1, "beta": 0, "max_ratio": None}, 2, []),
         ({"zeta": 0.1, "beta": 0, "noise_ratio": 0.2}, 8, []),
         ({"zeta": 1.0, "sigma_init": 5.0}, 3, ["swamps"]),

@@ -34,7 +34,7 @@ from tests.helpers import assert_same, snapshot
 def test_callbacks_listed_earlier_see_the_means(module_class, accumulate):
     module = module_class(standstill)
     saver = ModelCheckpoint(".", "end", save_on_train_epoch_end=True)
-    callbacks = [Witness(), StochasticDeltaRule(), saver]
+    callbacks = [Witness(), StochasticDeltaRule(max_ratio=None), saver]
     trainer = fit(module, *callbacks, validate=True, accumulate_grad_batches=accumulate)
     assert all(module.drew_noise())
     module.assert_unmoved()
@@ -54,7 +54,13 @@ def test_an_exception_leaves_the_means(error, hook):
 
     module, handler = Probe(standstill), signal.getsignal(signal.SIGINT)
     with pytest.raises(SystemExit if error is KeyboardInterrupt else error):
-        fit(module, Witness(), StochasticDeltaRule(), on(hook, fail), OnExceptionCheckpoint("."))
+        fit(
+            module,
+            Witness(),
+            StochasticDeltaRule(max_ratio=None),
+            on(hook, fail),
+            OnExceptionCheckpoint("."),
+        )
     signal.signal(signal.SIGINT, handler)
     module.assert_unmoved()
     module.assert_unmoved(weights_in("on_exception.ckpt"))
@@ -72,7 +78,12 @@ def test_a_signal_handler_that_saves_inside_a_step_gets_the_means(weights_only):
         assert_same(module.named_parameters(), drawn)
 
     module = Probe(standstill)
-    fit(module, StochasticDeltaRule(), on("on_before_backward", interrupt), max_steps=2)
+    fit(
+        module,
+        StochasticDeltaRule(max_ratio=None),
+        on("on_before_backward", interrupt),
+        max_steps=2,
+    )
     assert all(module.drew_noise())
     module.assert_unmoved(weights_in("signal.ckpt"))
 
@@ -80,14 +91,14 @@ def test_a_signal_handler_that_saves_inside_a_step_gets_the_means(weights_only):
 @pytest.mark.parametrize("module_class", [Probe, EndsEpochsEarly])
 def test_an_average_listed_first_holds_no_noise(module_class):
     module = module_class(standstill)
-    fit(module, constant_averaging(), StochasticDeltaRule())
+    fit(module, constant_averaging(), StochasticDeltaRule(max_ratio=None))
     module.assert_unmoved()
 
 
 def test_swa_measures_batch_norm_without_noise():
     module = Probe(standstill, lambda: nn.BatchNorm1d(8))
     swa = StochasticWeightAveraging(1e-30, swa_epoch_start=1)
-    fit(module, swa, StochasticDeltaRule())
+    fit(module, swa, StochasticDeltaRule(max_ratio=None))
     assert module.drew_noise() == [True] * 12 + [False] * 6
     torch.testing.assert_close(dict(module.named_parameters()), module.first, rtol=0, atol=1e-20)
 
@@ -99,7 +110,7 @@ def test_prediction_and_export_see_the_means_unless_the_user_samples():
             with callback.sampled():
                 return self.net[0].weight.clone()
 
-    module, callback = Predicts(standstill), StochasticDeltaRule()
+    module, callback = Predicts(standstill), StochasticDeltaRule(max_ratio=None)
     trainer = fit(module, callback)
     first, second, *_ = trainer.predict(module, loader())
     assert not torch.equal(first, second)

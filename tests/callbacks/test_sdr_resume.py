@@ -10,7 +10,13 @@ from lightning.pytorch.callbacks import OnExceptionCheckpoint
 from lightning.pytorch.tuner import Tuner
 from torch import nn
 
-from lightning_sdr import EvolutionalDropoutCallback, StochasticDeltaRule
+from lightning_sdr import (
+    EvolutionalDropoutCallback,
+    RelativeNoise,
+    Rounding,
+    StochasticDeltaRule,
+    WeightNoiseCallback,
+)
 from tests.callbacks.sdr_support import (
     BATCHES,
     Manual,
@@ -168,18 +174,56 @@ def test_sigma_that_does_not_fit_names_the_parameter():
 
 def test_a_newer_format_says_so():
     with pytest.raises(ValueError, match=r"newer.*upgrade"):
-        StochasticDeltaRule().load_state_dict({"version": 3})
+        StochasticDeltaRule().load_state_dict({"version": 4})
 
 
 def test_format_1_opens_whole_and_trains_on():
     path = FIXTURES / "sdr_v1.ckpt"
     saved = torch.load(path, weights_only=True)["callbacks"]["StochasticDeltaRule"]
-    module, callback, seen = Probe(), StochasticDeltaRule(), {}
+    module, callback, seen = Probe(), StochasticDeltaRule(max_ratio=None), {}
     look = on("on_train_start", lambda *_: seen.update(callback.state_dict()))
     fit(module, callback, look, ckpt_path=path)
     assert_opened_whole(seen, saved)
     assert len(module.draws) == 2 * BATCHES - 4
     assert_ends_as_released("sdr", module, callback)
+
+
+@pytest.mark.parametrize(
+    ("name", "make", "hidden"),
+    [
+        ("sdr_as_printed", partial(StochasticDeltaRule, max_ratio=None), nn.Tanh),
+        (
+            "relative_noise",
+            partial(WeightNoiseCallback, RelativeNoise(0.2)),
+            partial(nn.BatchNorm1d, 8),
+        ),
+        (
+            "rounding",
+            partial(WeightNoiseCallback, Rounding(3, grid="signed", scale_gradient=True)),
+            nn.Tanh,
+        ),
+    ],
+)
+def test_format_2_opens_whole_and_ends_as_its_release_did(name, make, hidden):
+    path, module, callback, seen = FIXTURES / f"{name}_v2.ckpt", Probe(hidden=hidden), make(), {}
+    look = on("on_train_start", lambda *_: seen.update(callback.state_dict()))
+    fit(module, callback, look, ckpt_path=path)
+    assert_opened_whole(seen, torch.load(path, weights_only=True)["callbacks"][callback.state_key])
+    end = torch.load(FIXTURES / "ends_v2.pt", weights_only=True)[name]["weights"]
+    with callback.exact():
+        for key, parameter in module.named_parameters():
+            torch.testing.assert_close(parameter, end[key])
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_released_run_goes_on_within_the_bounds(version):
+    module, callback = Probe(), StochasticDeltaRule()
+    fit(module, callback, ckpt_path=FIXTURES / f"sdr_v{version}.ckpt")
+    stored = callback.state_dict()["sigma"]
+    for name, weight in module.named_parameters():
+        assert callback.sigma[name].min() > 0
+        assert (callback.sigma[name] <= 0.2 * weight.abs()).all()
+    assert (callback.sigma["net.0.weight"] < stored["net.0.weight"]).any()
 
 
 @needs("lightning", "2.5")

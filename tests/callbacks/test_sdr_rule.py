@@ -116,15 +116,24 @@ def test_start_step_counts_optimiser_steps():
     assert callback.sigma["net.2.bias"].item() == pytest.approx(0.7)
 
 
-def test_a_stream_needs_every_n_steps():
+def test_a_stream_has_no_epochs_to_place_updates_in():
     stream = DataLoader(Stream(), batch_size=None)
     module = Probe()
     with pytest.raises(ValueError, match=r"no length.*every_n_steps"):
-        quiet_trainer(StochasticDeltaRule(), limit_val_batches=0).fit(module, stream)
+        quiet_trainer(StochasticDeltaRule(updates_per_epoch=2), limit_val_batches=0).fit(
+            module, stream
+        )
     assert not module.draws
     callback = StochasticDeltaRule(max_ratio=None, sigma_init=0.1, every_n_steps=4)
     quiet_trainer(callback, limit_val_batches=0).fit(module, stream)
     check(module, callback, lambda steps, done: steps % 4 == 0)
+
+
+def test_by_default_a_stream_updates_sigma_every_250_steps():
+    callback = StochasticDeltaRule(sigma_init=1e-3, beta=0, zeta=0.5, early_layer_factor=1)
+    trainer = quiet_trainer(callback, limit_val_batches=0)
+    trainer.fit(Probe(standstill), (index for index in range(520)))
+    assert callback.sigma["net.0.bias"].tolist() == pytest.approx([0.25e-3] * 8)
 
 
 def test_a_limited_stream_has_a_length():
@@ -151,7 +160,7 @@ def test_a_bad_cadence_is_an_error(options):
 def test_a_users_draws_do_not_disturb_training():
     runs = []
     for peek in (False, True):
-        callback = StochasticDeltaRule()
+        callback = StochasticDeltaRule(max_ratio=None)
 
         def sample(trainer, module, callback=callback):
             means = snapshot(module.named_parameters())

@@ -58,7 +58,9 @@ def assert_as_evaluated(model, evaluated):
 def test_the_model_in_memory_holds_the_rounded_merge_before_and_after_unloading(way, rule):
     network, callback = adapted(), WeightNoiseCallback(rule, frozen=True, merge_lora=True)
     evaluated = train(network, callback)
-    expected = rounded_copy(copy.deepcopy(network).merge_and_unload(), rule)
+    assert_as_evaluated(network, evaluated)
+    with callback.exact():
+        expected = rounded_copy(copy.deepcopy(network).merge_and_unload(), rule)
     if way == "checkpoint":
         round_as_trained(Tuner(network), torch.load("end.ckpt", weights_only=True))
     else:

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import pytest
+import safetensors.torch
 import torch
 
 pytest.importorskip("transformers")
@@ -18,7 +19,7 @@ from lightning_sdr.integrations.transformers import WeightNoiseCallback
 from tests.helpers import assert_same, needs, run_two_processes, snapshot
 from tests.integrations.support import ROWS, WEIGHT, Watching, bert, make_trainer
 from tests.noise.support import by_torchao
-from tests.rules import RULES
+from tests.rules import RULES, UNSTEADY
 
 _QUICK = ("delta", "rounding")
 some_rules = pytest.mark.parametrize(
@@ -91,7 +92,7 @@ def test_a_resume_within_an_epoch_is_exact(rule):
 def test_the_released_file_loads_and_a_missing_one_is_named():
     options = {"save_strategy": "steps", "save_steps": 12}
     make_trainer(**options).train()
-    callback = WeightNoiseCallback(DeltaRule())
+    callback = WeightNoiseCallback(DeltaRule(max_ratio=None))
     with pytest.warns(UserWarning, match=r"weight_noise\.pt holds no state"):
         make_trainer(callback, **options).train(resume_from_checkpoint=True)
     fixture = Path(__file__).with_name("weight_noise-v1.pt")
@@ -105,15 +106,70 @@ def test_evaluation_runs_at_torchaos_weights_until_the_callback_is_removed():
     trainer = make_trainer(callback, eval_strategy="epoch")
     trainer.evaluate()
     trainer.train()
-    exact = trainer.model.get_parameter(WEIGHT).detach().clone()
     trainer.remove_callback(callback)
-    trainer.evaluate()
+    with callback.exact():
+        exact = trainer.model.get_parameter(WEIGHT).detach().clone()
+        trainer.evaluate()
+    assert not torch.equal(trainer.model.get_parameter(WEIGHT), exact)
     first, *_, last, removed = (weights[WEIGHT] for weights in trainer.evaluated)
     assert torch.equal(first, by_torchao(bert().get_parameter(WEIGHT).detach(), 2))
     assert torch.equal(last, by_torchao(exact, 2))
     assert torch.equal(removed, exact)
     assert [draw[WEIGHT][0].unique().numel() > 4 for draw in trainer.draws[:2]] == [True, False]
     assert torch.equal(callback.to_torchao().get_parameter(WEIGHT).dequantize(), last)
+
+
+def normed_bert():
+    model = bert()
+    model.dropout = torch.nn.BatchNorm1d(8)
+    return model
+
+
+def saved_in(folder):
+    return safetensors.torch.load_file(Path(folder, "model.safetensors"))
+
+
+@pytest.mark.parametrize("rule", [Rounding(2), UNSTEADY, RelativeNoise(0.5)])
+@pytest.mark.parametrize("best", [False, True])
+def test_the_model_and_what_is_saved_score_what_evaluation_showed(rule, best):
+    options = {"eval_strategy": "epoch", "save_strategy": "epoch", "load_best_model_at_end": best}
+    trainer = make_trainer(
+        WeightNoiseCallback(rule), model=normed_bert(), num_train_epochs=3, **options
+    )
+    trainer.train()
+    shown = {
+        row["step"]: row["eval_loss"] for row in trainer.state.log_history if "eval_loss" in row
+    }
+    last = min(shown.values()) if best else shown[18]
+    trainer.save_model("end")
+    assert trainer.evaluate()["eval_loss"] == last
+    assert make_trainer(model=trainer.model).evaluate()["eval_loss"] == last
+    for folder, loss in {
+        "end": last,
+        **{f"out/checkpoint-{n}": it for n, it in shown.items()},
+    }.items():
+        (loaded := normed_bert()).load_state_dict(saved_in(folder))
+        assert make_trainer(model=loaded).evaluate()["eval_loss"] == loss
+
+
+def test_batch_norm_is_measured_at_the_rounded_weights():
+    trainer = make_trainer(WeightNoiseCallback(Rounding(2)), model=normed_bert(), max_steps=5)
+    trainer.train()
+    inputs = trainer.inputs[-1]["input_ids"]
+    features = trainer.model.eval().bert(inputs).pooler_output
+    torch.testing.assert_close(trainer.model.dropout.running_mean, features.mean(0))
+
+
+def test_a_second_train_goes_on_from_the_exact_weights():
+    ends = []
+    for rounded in (True, False):
+        callback = WeightNoiseCallback(Rounding(2), evaluate_rounded=rounded)
+        trainer = make_trainer(callback, max_steps=2)
+        trainer.train()
+        trainer.train()
+        with callback.exact():
+            ends.append(snapshot(trainer.model.named_parameters()))
+    assert_same(*ends)
 
 
 def test_an_interrupt_leaves_no_noise():
@@ -285,8 +341,9 @@ class Stream(IterableDataset):
     ],
 )
 def test_refusals(rules, options, message):
+    callbacks = [WeightNoiseCallback(rule, updates_per_epoch=2) for rule in rules]
     with pytest.raises(ValueError, match=message):
-        make_trainer(*map(WeightNoiseCallback, rules), **options).train()
+        make_trainer(*callbacks, **options).train()
 
 
 @pytest.mark.parametrize(

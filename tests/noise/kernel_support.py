@@ -1,4 +1,4 @@
-"""Models for the kernels' tests, and the torch form on a CPU as their oracle."""
+"""Models for the kernels' tests, and the plain form on a CPU as their oracle."""
 
 import pytest
 import torch
@@ -12,14 +12,13 @@ from lightning_sdr import (
     Rounding,
     WeightNoise,
 )
-from lightning_sdr.noise.kernels.bank import FusedBank
-from lightning_sdr.noise.rules.noise_ratio import SdrArguments
+from lightning_sdr.noise.rules.noise_ratio import sdr_rule
 from tests.kernels import torch_form
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 RULES = {
-    "delta": DeltaRule(0.5, distribution="uniform"),
-    "ratio": SdrArguments(noise_ratio=0.3).make_rule(),
+    "delta": DeltaRule(0.5, sigma_init=0.05, distribution="uniform"),
+    "ratio": sdr_rule(noise_ratio=0.3, sigma_init="half_xavier"),
     "absolute": AbsoluteNoise(0.3, distribution="lognormal"),
     "relative": RelativeNoise(0.3),
     "per-channel": RelativeNoise(0.3, per="channel"),
@@ -53,9 +52,11 @@ def small(device):
     return nn.ParameterList([torch.randn(33, 64), torch.randn(5, 8)]).to(device)
 
 
-def is_fused(noise):
-    noise._step.engine.refresh()
-    return [isinstance(bank, FusedBank) for bank in noise._step.engine.banks]
+def fused_names(noise):
+    """Name the parameters of each bank. Banks are made for a draw."""
+    with noise.sampled():
+        banks = noise._step.engine.banks
+    return [[weight.context.name for weight in bank.weights] for bank in banks]
 
 
 def twins(make, rule, device):
@@ -63,11 +64,11 @@ def twins(make, rule, device):
     model, twin = make(device), make("cpu")
     noise = WeightNoise(model, rule=rule, seed=3)
     state = noise.state_dict()
-    assert any(is_fused(noise))
+    assert fused_names(noise)
     with torch_form():
         oracle = WeightNoise(twin, rule=rule, seed=3)
         oracle.load_state_dict(state)
-        assert not any(is_fused(oracle))
+        assert not fused_names(oracle)
     return (model, noise), (twin, oracle)
 
 

@@ -54,12 +54,20 @@ def by_torchao(weight, bits, group_size=None):
 
 
 def assert_opened_whole(state, released):
-    """Everything in a state of format 1 is still there. The epoch may have gained its fraction."""
-    assert (state["version"], state["unbounded"]) == (2, True)
+    """All that a released state says of the rule and the run is still there.
+
+    The epoch may have gained its fraction, and a tensor's state its new entries.
+    """
+    assert state["version"] == 3
     for key, value in released.items():
-        if key in ("sigma", "state"):
+        if key == "sigma":
             torch.testing.assert_close(state[key], value, rtol=0, atol=0)
+        elif key == "state":
+            kept = {name: {k: state[key][name][k] for k in own} for name, own in value.items()}
+            torch.testing.assert_close(kept, value, rtol=0, atol=0)
         elif key == "rule":
             assert state[key]["name"] == value["name"]
-        elif key != "version":
-            assert (int(state[key]) if key == "epoch" else state[key]) == value, key
+        elif key == "epoch":
+            assert int(state[key]) == int(value)
+        elif key not in ("version", "unbounded", "lingers", "settling_since"):
+            assert state[key] == value, key

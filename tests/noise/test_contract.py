@@ -22,14 +22,7 @@ WRITES = {
 }
 
 
-@pytest.fixture(params=["host", "device"])
-def either_checksum(request, monkeypatch):
-    if request.param == "device":
-        monkeypatch.setattr("lightning_sdr.noise.checksums.is_on_host", lambda _: False)
-
-
 @every_rule
-@pytest.mark.usefixtures("either_checksum")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_the_mean_gains_what_the_draw_gained(rule, dtype):
     model = nn.Sequential(nn.Linear(7, 5), nn.Linear(8, 6), nn.Linear(3, 3)).to(dtype)
@@ -47,9 +40,7 @@ def test_the_mean_gains_what_the_draw_gained(rule, dtype):
         assert all(torch.equal(model.get_parameter(key), it) for key, it in before.items())
 
 
-@pytest.mark.usefixtures("either_checksum")
-def test_a_write_is_found_in_any_piece_and_layout(monkeypatch):
-    monkeypatch.setattr("lightning_sdr.noise.chunks._CPU_SCRATCH", 50)
+def test_a_write_is_found_in_any_layout():
     conv = torch.randn(9, 4, 3, 3).to(memory_format=torch.channels_last)
     model = nn.ParameterList([conv, torch.randn(40, 7).T, torch.randn(30, 8)[:, ::2]])
     noise = WeightNoise(model, rule=RelativeNoise(0.5, per="channel"))
@@ -160,7 +151,6 @@ def test_rounded_values_that_are_written_back_are_the_users(rule):
 def test_steps_of_the_noises_own_size_prove_no_copy(dtype, sigma):
     model = nn.ParameterList([torch.randn(size).to(dtype) for size in (1, 2, 8, 100_000)])
     noise, steps = WeightNoise(model, rule=AbsoluteNoise(sigma)), []
-    noise._step.engine.remembers = True
     for _ in range(10):
         with noise.sampled():
             pass
@@ -220,7 +210,6 @@ def test_the_same_draw_returns_whatever_was_held_inside_exact(rule, inside):
 def test_steps_of_just_the_size_of_a_two_point_noise_prove_no_copy():
     model = nn.Linear(32, 32, bias=False)
     noise = WeightNoise(model, rule=AbsoluteNoise(1e-3, distribution="binomial"))
-    noise._step.engine.remembers = True
     with noise.sampled():
         pass
     stepped = model.weight.data.add_(1e-3 * torch.randn(32, 32).sign()).clone()

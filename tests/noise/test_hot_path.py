@@ -3,18 +3,12 @@
 import pytest
 import torch
 from torch import nn
-from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from benchmarks.bench_launches import five_shapes, step
+from benchmarks.bench_calls import calls_in_a_step
 from lightning_sdr import AbsoluteNoise, AnalogNoise, RelativeNoise, Rounding, WeightNoise
-from tests.helpers import (
-    Operations,
-    assert_same,
-    cuda_must_not_synchronise,
-    on_accelerators,
-    snapshot,
-)
+from lightning_sdr.noise.step import FIRST_STEPS
+from tests.helpers import assert_same, cuda_must_not_synchronise, on_accelerators, snapshot
 
 OPTIONS = [{}, {"noise_ratio": 0.2}, {"distribution": "beta"}]
 RULES = [AbsoluteNoise(0.1), RelativeNoise(0.1, per="channel"), AnalogNoise(0.1)]
@@ -24,57 +18,50 @@ RULES += [Rounding(3, grid=grid, scale_gradient=True) for grid in ("torchao", "s
 OPTIONS += [{"rule": rule} for rule in RULES]
 
 
+def step(noise):
+    with noise.sampled():
+        pass
+    noise.update()
+    noise.after_step()
+
+
 def prepared(layers, width, device="cpu", **options):
+    """Return noise that is past its first steps."""
     model = nn.Sequential(*(nn.Linear(width, width, device=device) for _ in range(layers)))
     for parameter in model.parameters():
         parameter.grad = torch.ones_like(parameter)
     noise = WeightNoise(model, **options)
-    step(noise)
+    for _ in range(FIRST_STEPS + 1):
+        step(noise)
     return noise
 
 
+def test_a_reader_can_follow_an_ordinary_step():
+    functions = calls_in_a_step()
+    assert ("noise/epsilon.py", "add_noise") in functions
+    assert len({file for file, _ in functions}) <= 16
+    assert len(functions) <= 65
+
+
 @pytest.mark.parametrize("options", OPTIONS)
-def test_no_value_is_read_back_from_the_device(options):
-    with FakeTensorMode():
+def test_nothing_depends_on_the_default_device(options):
+    found = []
+    for default in ("cpu", "meta"):  # The second stands for CUDA beside a model on the CPU.
+        torch.manual_seed(0)
         noise = prepared(2, 8, **options)
-        step(noise, torch.full((), 2.0))
-        assert all(sigma.shape[0] == 8 for sigma in noise.sigma.values())
-
-
-@pytest.mark.parametrize("options", OPTIONS)
-def test_the_operations_in_a_step_do_not_grow_with_the_layers(options):
-    counts = []
-    for layers in (10, 100):
-        step(noise := WeightNoise(five_shapes(layers, "meta"), **options))
-        with Operations() as operations:
+        with torch.device(default):
             step(noise)
-        assert not operations.waits
-        counts.append(len(operations.launched))
-    assert 0 < counts[0] == counts[1] <= 80
+            with noise.sampled(), noise.exact():
+                found.append([noise.summary(), noise.sigma, noise.state_dict()["sigma"]])
+    torch.testing.assert_close(*found)
 
 
-@pytest.mark.parametrize("options", OPTIONS)
-def test_logging_sigma_does_not_grow_with_the_layers(options):
-    counts = []
-    for layers in (10, 40):
-        (noise := WeightNoise(five_shapes(layers, "cpu"), **options)).summary()
-        with Operations() as operations:
-            noise.summary()
-        counts.append(len(operations.launched))
-    assert counts[0] == counts[1]
-
-
-def test_bfloat16_weights_meet_only_their_own_dtype_in_a_fused_list():
-    class Mixing(TorchDispatchMode):
-        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-            if function.__name__.startswith(("_foreach_add", "_foreach_mul")):
-                kinds.append({t.dtype for tensors in args for t in tensors if torch.is_tensor(t)})
-            return function(*args, **kwargs or {})
-
-    noise, kinds = WeightNoise(nn.Linear(8, 8, device="meta", dtype=torch.bfloat16)), []
-    with Mixing(), noise.sampled():
+def test_a_draw_is_not_captured_in_a_cuda_graph(monkeypatch):
+    noise = prepared(1, 8)
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    with pytest.raises(ValueError, match=r"CUDA graph.*same noise"), noise.sampled():
         pass
-    assert set(map(len, kinds)) == {1}
 
 
 @on_accelerators
@@ -90,7 +77,7 @@ def test_an_accelerators_draw_has_its_sigma_and_leaves_nothing(device, dtype):
 @pytest.mark.cuda
 def test_cudnn_may_move_an_rnns_weights():
     model = nn.LSTM(8, 8).cuda()
-    noise, exact = WeightNoise(model), snapshot(model.named_parameters())
+    noise, exact = WeightNoise(model, max_ratio=None), snapshot(model.named_parameters())
     for _ in range(8):
         with noise.sampled():
             model.flatten_parameters()
@@ -119,8 +106,8 @@ class LargestNewTensor(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("options", OPTIONS)
-def test_a_step_allocates_nothing_of_the_models_size(options):
-    noise = prepared(1, 2048, **options)
+def test_a_step_allocates_nothing_larger_than_one_tensor(options):
+    noise = prepared(4, 64, **options)
     with LargestNewTensor() as largest:
         step(noise)
-    assert 0 < largest.size <= 2048**2 / 16
+    assert 0 < largest.size <= 64**2

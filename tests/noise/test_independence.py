@@ -5,7 +5,7 @@ import torch
 from torch import distributions, nn
 
 from lightning_sdr import AbsoluteNoise, NoiseRule, WeightNoise
-from lightning_sdr.noise import chunks
+from lightning_sdr.noise import epsilon
 from tests.noise.support import draw
 
 SIZE = 2000
@@ -39,10 +39,8 @@ class Random(NoiseRule):
 
 
 @pytest.mark.parametrize("law", ["gaussian", "uniform", distributions.Laplace(0.0, 1.0)])
-@pytest.mark.parametrize("on_the_host", [True, False])
-def test_tensors_their_pieces_and_draws_are_independent(law, on_the_host, monkeypatch):
-    monkeypatch.setattr("lightning_sdr.noise.streams.is_on_host", lambda _: on_the_host)
-    monkeypatch.setattr(chunks, "_CPU_SCRATCH", SIZE // 2)
+def test_tensors_their_pieces_and_draws_are_independent(law, monkeypatch):
+    monkeypatch.setattr(epsilon, "_CPU_PIECE", SIZE // 2)
     model = twins()
     noise = WeightNoise(model, rule=AbsoluteNoise(1.0, distribution=law))
     drawn = [weight for _ in range(2) for weight in draw(model, noise).values()]

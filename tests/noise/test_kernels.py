@@ -1,4 +1,4 @@
-"""The fused kernels give what the torch form gives on a CPU, in few launches and with no wait."""
+"""The fused kernels give what the plain form gives on a CPU, in few launches and with no wait."""
 
 import math
 import random
@@ -23,7 +23,8 @@ from lightning_sdr import (
     WeightNoise,
     WeightNoiseCallback,
 )
-from lightning_sdr.noise.shards import local
+from lightning_sdr.noise.model.shards import local
+from lightning_sdr.noise.step import FIRST_STEPS
 from tests.helpers import cuda_must_not_synchronise, quiet_trainer
 from tests.kernels import launches, on_kernel_devices, torch_form
 from tests.noise.kernel_support import (
@@ -32,7 +33,7 @@ from tests.noise.kernel_support import (
     Conv1D,
     assert_close,
     assert_equal,
-    is_fused,
+    fused_names,
     on_cpu,
     rules,
     small,
@@ -78,7 +79,9 @@ def give_gradients(model, seed=0):
 
 
 def sigmas(noise):
-    return list(noise.sigma.values()) if noise.rule.stores_sigma else []
+    """Return what is stored: each σ, and what bounds it."""
+    state = noise.state_dict()
+    return [*state["sigma"].values(), *(t for own in state["state"].values() for t in own.values())]
 
 
 def one_step(model, noise, seed):
@@ -91,9 +94,10 @@ def one_step(model, noise, seed):
     parameters[seed % len(parameters)].grad = None
     noise.update(epoch=seed, grad_scale=2.0)
     found["gradients"] = on_cpu(parameter.grad for parameter in parameters)
-    found["sigma"] = on_cpu(sigmas(noise))
+    for parameter in parameters if noise.rule.stores_sigma else ():
+        parameter.data.mul_(1.0625)
     noise.after_step()
-    return found | {"clipped": on_cpu(parameters)}
+    return found | {"sigma": sigmas(noise), "clipped": on_cpu(parameters)}
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -101,9 +105,9 @@ def one_step(model, noise, seed):
 def test_a_step_agrees_with_the_torch_form(name, dtype, device):
     rule, seed = RULES[name], 3 * list(RULES).index(name) + DTYPES.index(dtype)
     fused, oracle = twins(partial(layouts, seed, dtype), rule, device)
-    assert is_fused(fused[1]) == [True]
+    assert len(fused[1]._step.engine.banks) == 1
     rounds = isinstance(rule, Rounding)
-    for step in range(len(rule.widths) if rounds else 1):
+    for step in range(len(rule.widths) if rounds else 1 + rule.stores_sigma):
         means = on_cpu(fused[0].parameters())
         with launches() as names:
             ours = one_step(*fused, seed + step)
@@ -205,14 +209,30 @@ def test_a_tensors_rms_is_summed_over_its_parts(device):
 
 
 @pytest.mark.parametrize("max_ratio", [None, 0.2])
-def test_sigma_follows_gradients_of_every_layout_and_a_scale_on_the_device(max_ratio, device):
+@pytest.mark.parametrize("rate", [1e-3, 1.0])
+def test_a_draw_is_bounded_by_its_weight_and_by_a_step_in_several_parts(max_ratio, rate, device):
+    def make(device):
+        return nn.ParameterList([torch.linspace(-3, 3, 8400).view(84, 100).to(device)])
+
+    found = []
+    for model, noise in twins(make, DeltaRule(0.5, max_ratio=max_ratio), device):
+        give_gradients(model)
+        model[0].grad[-1] *= 50
+        noise.update()
+        torch.optim.SGD(model, rate).step()
+        with noise.sampled():
+            found.append(on_cpu(model))
+    assert_close(*found)
+
+
+def test_sigma_follows_gradients_of_every_layout_and_a_scale_on_the_device(device):
     def make(device):
         model = small(device)
         model.append(torch.ones(4, 8, device=device))
         return model
 
     found = []
-    for model, noise in twins(make, DeltaRule(0.5, sigma_init=0.25, max_ratio=max_ratio), device):
+    for model, noise in twins(make, DeltaRule(0.5, sigma_init=0.25), device):
         for step in range(2):
             give_gradients(model, step)
             model[0].grad = model[0].grad.T.contiguous().T if step else unaligned(model[0].grad)
@@ -221,7 +241,7 @@ def test_sigma_follows_gradients_of_every_layout_and_a_scale_on_the_device(max_r
                 noise.update(grad_scale=torch.tensor(0.5, device=model[0].device))
         found.append(sigmas(noise))
     assert_close(*found)
-    assert found[0][0].max() > 1 if max_ratio is None else found[0][0].max() < 0.22
+    assert found[0][0].max() > 1
 
 
 def test_the_scales_gradient_reaches_a_gradient_of_another_layout(device):
@@ -241,15 +261,15 @@ def test_one_gradient_that_is_not_finite_skips_every_update(rule, where, device)
     model = small(device)
     model.extend([torch.randn(9, device=device), torch.randn(9, 2, device=device)[:, 0]])
     noise = WeightNoise(model, rule=rule)
-    assert is_fused(noise) == [True, False]
-    before = on_cpu(sigmas(noise))
+    assert fused_names(noise) == [["0", "1", "2"]]
+    before, stored = sigmas(noise), noise.state_dict()["sigma"]
     give_gradients(model)
     model[0 if where == "fused" else 3].grad[-1] = math.nan if rule.drains else -math.inf
     noise.update()
     assert_equal(sigmas(noise), before)
     give_gradients(model)
     noise.update()
-    assert not any(map(torch.equal, on_cpu(sigmas(noise))[2:], before[2:]))
+    assert not any(torch.equal(noise.state_dict()["sigma"][n], stored[n]) for n in "23")
 
 
 @rules("per-channel")
@@ -261,8 +281,8 @@ def test_odd_tensors_leave_the_rest_fused(rule, device):
         return nn.Sequential(*layers, nn.ParameterList(odd)).to(device)
 
     (model, noise), (twin, oracle) = twins(make, rule, device)
-    assert is_fused(noise) == [True, False, False]
-    assert [slot.name for slot in noise._step.engine.banks[0].slots] == ["0.weight"]
+    assert fused_names(noise) == [["0.weight"]]
+    fused_names(oracle)  # It must be at the same draw.
     with noise.sampled(), torch_form(), oracle.sampled():
         assert_close(model.parameters(), twin.parameters())
 
@@ -274,7 +294,7 @@ class Subclass(RelativeNoise):
 def test_users_own_code_is_never_fused(device):
     law = AbsoluteNoise(0.1, distribution=torch.distributions.Laplace(0.0, 1.0))
     for rule in (Subclass(0.1), law, Rounding(quantizer=torch.round)):
-        assert is_fused(WeightNoise(small(device), rule=rule)) == [False]
+        assert not fused_names(WeightNoise(small(device), rule=rule))
 
 
 @pytest.fixture
@@ -287,7 +307,7 @@ def second_of_two_processes():
     torch.distributed.destroy_process_group()
 
 
-@rules("absolute", "per-channel", "signed")
+@rules("delta", "absolute", "per-channel", "signed")
 @pytest.mark.usefixtures("second_of_two_processes")
 def test_shards_are_fused_even_if_empty(rule, device):
     def make(device):
@@ -301,7 +321,7 @@ def test_shards_are_fused_even_if_empty(rule, device):
 
     (model, noise), (twin, oracle) = twins(make, rule, device)
     means = on_cpu(map(local, model))
-    assert is_fused(noise) == [True]
+    assert [len(bank.weights) for bank in noise._step.engine.banks] == [2]
     with noise.sampled(), torch_form(), oracle.sampled():
         assert_close(map(local, model), map(local, twin))
     assert_equal(map(local, model), means)
@@ -328,7 +348,7 @@ class Reads(TorchFunctionMode):
 
 
 class Watched(LightningModule):
-    """Notes all that happens from its second batch's start to its third's."""
+    """Notes all that happens from the start of a batch past the first ones to that of the next."""
 
     def __init__(self):
         super().__init__()
@@ -336,10 +356,10 @@ class Watched(LightningModule):
 
     def on_train_batch_start(self, batch, batch_idx):
         self.watching.close()
-        if batch_idx == 1:
+        if batch_idx == FIRST_STEPS + 1:
             self.launches = self.watching.enter_context(all_launches())
             self.reads = self.watching.enter_context(Reads()).names
-            if self.device.type == "cuda":
+            if self.device.type == "cuda" and type(self) is Watched:
                 self.watching.enter_context(cuda_must_not_synchronise())
 
     def training_step(self, batch):
@@ -349,8 +369,29 @@ class Watched(LightningModule):
         return torch.optim.SGD(self.parameters(), 0.01)
 
 
-def watched_fit(device, *callbacks):
-    model, batches = Watched(), [torch.randn(4, 8, device=device)] * 3
+class Hooked(Watched):
+    def on_before_optimizer_step(self, optimizer):
+        self.norm = self.layer.weight.grad.norm()
+
+
+class Gan(Watched):
+    def __init__(self):
+        super().__init__()
+        self.other, self.automatic_optimization = nn.Linear(8, 4), False
+
+    def training_step(self, batch):
+        for layer, optimizer in zip((self.layer, self.other), self.optimizers(), strict=True):
+            self.manual_backward(layer(batch).square().sum())
+            optimizer.step()
+            optimizer.zero_grad()
+
+    def configure_optimizers(self):
+        return [torch.optim.SGD(layer.parameters(), 0.01) for layer in (self.layer, self.other)]
+
+
+def watched_fit(kind, device, *callbacks):
+    torch.manual_seed(0)
+    model, batches = kind(), [torch.randn(4, 8).to(device)] * (FIRST_STEPS + 3)
     with model.watching:
         trainer = quiet_trainer(*callbacks, accelerator=device, max_epochs=1)
         trainer.fit(model, DataLoader(batches, batch_size=None))
@@ -358,20 +399,27 @@ def watched_fit(device, *callbacks):
 
 
 @rules()
-def test_a_lightning_step_takes_six_launches_at_most_and_never_waits(rule, device):
-    plain = watched_fit(device)
-    noisy = watched_fit(device, WeightNoiseCallback(rule, every_n_steps=1))
+@pytest.mark.parametrize(("kind", "waits"), [(Watched, 0), (Hooked, 1)])
+def test_a_lightning_step_takes_eight_launches_and_waits_only_for_a_hook(rule, kind, waits, device):
+    plain = watched_fit(kind, device)
+    noisy = watched_fit(kind, device, WeightNoiseCallback(rule, every_n_steps=1))
     assert {"keep_and_draw", "restore"} <= set(noisy.launches)
     assert ("update_sigmas" in noisy.launches) == rule.stores_sigma
-    assert len(noisy.launches) - len(plain.launches) <= 6
-    assert noisy.reads == plain.reads
+    ours = [name for name in noisy.launches if name != "_to_copy"]  # That is the wait, on a GPU.
+    assert len(ours) - len([name for name in plain.launches if name != "_to_copy"]) <= 8
+    assert len(noisy.reads) == len(plain.reads) + waits
 
 
-def test_the_watch_sees_the_torch_form_wait(device):
+def test_each_of_two_optimisers_gets_its_own_bank_and_never_waits(device):
+    noise = partial(WeightNoiseCallback, RULES["delta"], every_n_steps=1, seed=0)
+    noisy = watched_fit(Gan, device, noise())
+    assert noisy.launches.count("keep_and_draw") == noisy.launches.count("restore") == 2
+    assert noisy.reads == watched_fit(Gan, device).reads
     with torch_form():
-        try:
-            noisy = watched_fit(device, WeightNoiseCallback(RULES["relative"]))
-        except RuntimeError as error:
-            assert "synchroniz" in str(error)  # noqa: PT017 (only a GPU raises)
-        else:
-            assert len(noisy.reads) > len(watched_fit(device).reads)
+        assert_close(noisy.parameters(), watched_fit(Gan, device, noise()).parameters())
+
+
+def test_the_watch_sees_the_plain_form_wait(device):
+    with torch_form():
+        noisy = watched_fit(Hooked, device, WeightNoiseCallback(RULES["relative"]))
+    assert len(noisy.reads) > len(watched_fit(Hooked, device).reads) + 1

@@ -8,35 +8,41 @@ from torch import nn
 
 from lightning_sdr import Rounding, WeightNoise
 from lightning_sdr.models import LitDenseNet
-from lightning_sdr.noise.kernels.geometry import MOST_WEIGHTS, Geometry, geometry_of
-from lightning_sdr.noise.kernels.recipes import Recipe, recipe_of
-from lightning_sdr.noise.layout import Layout, layout_of
+from lightning_sdr.noise.kernels import fitting_variant
+from lightning_sdr.noise.kernels.geometry import MOST_WEIGHTS
 from tests.kernels import compiled_for, for_gpus
 from tests.noise.kernel_support import DTYPES, RULES, Conv1D, small
 
+READ_ONLY = ("measure", "sum_parts", "find_changes", "inspect_gradients", "measure_steps")
 # Adding 1.5 × 2²³ rounds to a whole number, and adding 0 turns −0 into 0.
 KEPT_SUMS = {"torchao": "0f4B400000", "signed": "0f00000000"}
 
 
-def compiled_step(rule, dtype, capability):
-    from lightning_sdr.noise.kernels.launcher import Launcher
+def weights_of(model, rule):
+    (engine := WeightNoise(model, rule=rule)._step.engine).refresh()
+    return engine.weights
 
-    engine = WeightNoise(small("cpu").to(dtype), rule=rule)._step.engine
-    engine.refresh()
-    (bank,), recipe = engine.banks, recipe_of(rule, dtype)
-    launcher = Launcher(bank, recipe)
-    weights, order = launcher.table_of(bank.parameters), launcher.order()
+
+def compiled_step(rule, dtype, capability):
+    from lightning_sdr.noise.kernels.bank import FusedBank
+
+    model = small("cpu").to(dtype)
+    model.append(torch.ones(8, dtype=dtype))
+    for parameter in model:
+        parameter.grad = torch.ones_like(parameter)
+    weights = weights_of(model, rule)
+    bank = FusedBank(variant := fitting_variant(weights[0]), weights)
     with compiled_for(capability) as compiled:
-        launcher.keep_and_draw(weights, order)
-        launcher.restore(weights, order)
-        launcher.changed(weights, order)
-        if recipe.updates:
-            gradients, overflow = launcher.inspect(weights, bank.kept)
-            launcher.update(gradients, 1.0, overflow)
-        if recipe.scale_gradient:
-            launcher.correct(weights, bank.kept)
-        if recipe.clip:
-            launcher.clip(weights, 2.0)
+        bank.draw()
+        bank.changed()
+        bank.restore()
+        if variant.updates:
+            bank.update(1.0, bank.gradient_size())
+            bank.measure_step()
+        if variant.scale_gradient:
+            bank.correct_gradient()
+        if variant.clip:
+            bank.after_step()
     return compiled
 
 
@@ -49,7 +55,7 @@ def test_a_step_compiles_to_vector_accesses_and_plain_arithmetic(name, capabilit
         assert f".target sm_{capability}" in ptx
         assert kernel.metadata.shared <= 16 * 1024
         assert "ld.global.v4.b32" in ptx, kernel.name
-        if kernel.name not in ("measure", "sum_parts", "find_changes", "inspect_gradients"):
+        if kernel.name not in READ_ONLY:
             assert "st.global.v4.b32" in ptx, kernel.name
         assert not re.search(r"\b(atom|red)\.", ptx), "the order of atomics changes"
         assert not re.search(r"\bfma\.\w+\.f32|\b(div|mul|add)\.\S*ftz", ptx), "torch's last bit"
@@ -58,16 +64,29 @@ def test_a_step_compiles_to_vector_accesses_and_plain_arithmetic(name, capabilit
 
 
 @pytest.mark.compiled_for_gpus
-def test_more_than_two_to_the_31_weights_fit_the_tables():
-    from lightning_sdr.noise.context import Clock, WeightContext
+@pytest.mark.parametrize("name", KEPT_SUMS)
+def test_no_product_that_decides_a_level_can_be_fused_into_a_sum(name):
+    """On Blackwell, ptxas fuses the two whatever it is told. Only a sum with 0 is harmless."""
+    ptx = compiled_step(RULES[name], torch.float32, 90)[1].asm["ptx"]
+    products = set(re.findall(r"mul\.rn\.f32\s+(%\w+)", ptx))
+    sums = re.findall(r"(?:add|sub)\.rn\.f32\s+%\w+, (\S+), (\S+);", ptx)
+    assert products
+    assert sums
+    assert not [pair for pair in sums if products & set(pair) and "0f00000000" not in pair]
+
+
+def on_meta(*shapes, rule):
+    return weights_of(nn.ParameterList(torch.empty(shape, device="meta") for shape in shapes), rule)
+
+
+@pytest.mark.compiled_for_gpus
+def test_more_than_two_to_the_31_weights_fit_the_tables(monkeypatch):
     from lightning_sdr.noise.kernels import blocks, tables
 
-    kept = [torch.empty(MOST_WEIGHTS, device="meta")] * 3
-    contexts = [WeightContext(str(at), kept[0].shape, Clock(0)) for at in range(3)]
+    weights = on_meta(*[(2, MOST_WEIGHTS // 2)] * 3, rule=RULES["relative"])
     each = MOST_WEIGHTS // tables.BLOCK
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(tables, "upload", lambda values, *_: values)
-        rows = tables.Tables(Recipe(torch.float32, "rms"), kept, contexts, [Geometry()] * 3).rows
+    monkeypatch.setattr(tables, "upload", lambda values, *_: values)
+    rows = tables.Tables(fitting_variant(weights[0]), weights).rows
     assert rows.shape == (3, blocks.WIDTH.value)
     assert 0 <= rows.min() <= rows.max() < 2**31
     assert rows[:, blocks.FIRST_BLOCK.value].tolist() == [0, each, 2 * each]
@@ -76,12 +95,11 @@ def test_more_than_two_to_the_31_weights_fit_the_tables():
     assert (parts - 1) * length < MOST_WEIGHTS <= parts * length
 
 
-def test_one_tensor_of_more_is_left_to_the_torch_form():
-    huge = torch.empty(2**16, 2**15, device="meta")
-    assert geometry_of(huge, Layout(), Recipe(torch.float32, "own"), None) is None
+def test_one_tensor_of_more_is_left_to_the_plain_form():
+    assert fitting_variant(*on_meta((2**16, 2**15), rule=RULES["relative"])) is None
 
 
-@pytest.mark.parametrize("rule", [RULES["delta"], RULES["analog"], Rounding(4)], ids=repr)
+@pytest.mark.parametrize("rule", [RULES["absolute"], RULES["analog"], Rounding(4)], ids=repr)
 def test_ordinary_layers_are_fused(rule):
     with torch.device("meta"):
         last = nn.Sequential(
@@ -89,8 +107,4 @@ def test_ordinary_layers_are_fused(rule):
         )
         text = nn.Embedding(30522, 768), nn.Linear(768, 3072), Conv1D(768, 2304)
         model = nn.Sequential(LitDenseNet(10), last.to(memory_format=torch.channels_last), *text)
-    for module in model.modules():
-        for name, weight in module.named_parameters(recurse=False):
-            if weight.dim() >= rule.min_dims:
-                layout = layout_of(module, name, weight.shape)
-                assert geometry_of(weight, layout, recipe_of(rule, weight.dtype), None)
+    assert all(map(fitting_variant, weights_of(model, rule)))

@@ -11,8 +11,8 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from lightning_sdr import WeightNoise, WeightNoiseCallback, _triton
-from lightning_sdr.noise.kernels.check import kernels_for
-from lightning_sdr.noise.kernels.recipes import recipe_of
+from lightning_sdr.noise.kernels import kernels_for
+from lightning_sdr.noise.kernels.variants import variant_of
 from tests.helpers import quiet_trainer
 from tests.kernels import launches, on_kernel_devices, torch_form
 from tests.noise.kernel_support import (
@@ -40,12 +40,12 @@ def test_the_mean_gains_what_the_draw_gained(name, dtype, device):
     noise, means = WeightNoise(model, rule=RULES[name]), on_cpu(model)
     with noise.sampled():
         drawn, (bank,) = on_cpu(model), noise._step.engine.banks
-        assert bank.changed() == []
+        assert not bank.changed()
         for weight, write in zip(model, WRITES.values(), strict=False):
             write(values := weight.detach().cpu())
             weight.data.copy_(values)
         gains = [now.double() - then for now, then in zip(on_cpu(model), drawn, strict=True)]
-        assert bank.changed() == [at for at, gain in enumerate(gains) if gain.any()]
+        assert bank.changed() == {at for at, gain in enumerate(gains) if gain.any()}
     for weight, mean, gain in zip(on_cpu(model), means, gains, strict=True):
         assert torch.equal(weight[gain == 0], mean[gain == 0])
         assert_close([weight], [(mean + gain).to(dtype)])
@@ -93,11 +93,9 @@ def test_exact_shows_the_means_and_keeps_the_graph(rule, device):
 
 
 @rules("relative", "signed")
-@pytest.mark.parametrize("remembers", [False, True])
-def test_a_changed_draw_can_be_taken_back_after_exact(rule, remembers, device):
+def test_a_changed_draw_can_be_taken_back_after_exact(rule, device):
     model = small(device)
     noise, means = WeightNoise(model, rule=rule), on_cpu(model)
-    noise._step.engine.remembers = remembers
     with noise.sampled():
         saved = model[1].detach().clone()
         model[1].data += 0.5
@@ -112,29 +110,29 @@ def test_a_changed_draw_can_be_taken_back_after_exact(rule, remembers, device):
 def test_sigma_may_be_updated_while_a_changed_draw_is_held(rule, device):
     model = small(device)
     noise, means = WeightNoise(model, rule=rule), on_cpu(model)
-    model[1].grad, before = torch.ones_like(model[1]), on_cpu(noise.sigma.values())
+    model[1].grad, before = torch.ones_like(model[1]), on_cpu(noise.state_dict()["sigma"].values())
     with noise.sampled():
         model[1].data += 0.5
-        noise._step.engine.show_gradients(None, 1.0, update=True)
-    assert not torch.equal(noise.sigma["1"].cpu(), before[1])
+        noise._step.engine.update(None, 1.0)
+    assert not torch.equal(noise.state_dict()["sigma"]["1"], before[1])
     assert_close(model, [means[0], means[1] + 0.5])
 
 
-@rules("delta")
-def test_a_sigma_may_be_given_new_memory(rule, device):
+@rules("delta", "signed")
+def test_a_write_to_a_state_dict_reaches_the_mean_beside_one_to_the_draw(rule, device):
     model = small(device)
-    noise, means = WeightNoise(model, rule=rule), on_cpu(model)
-    with noise.sampled():
-        pass
-    noise.sigma["1"].data = torch.zeros_like(model[1])
-    with noise.sampled():
-        assert_equal([model[1]], [means[1]])
-    noise.sigma["1"].data = torch.zeros((), device=device).expand(5, 8)
-    with noise.sampled():
-        assert_equal([model[1]], [means[1]])
+    noise, expected, state = WeightNoise(model, rule=rule), on_cpu(model), None
+    for _ in range(2):
+        with noise.sampled():
+            state = state or model.state_dict()
+            assert_equal([state["1"]], [expected[1]])
+            state["0"].mul_(0.5)
+            model[0].data[3, 3] += 1
+        expected[0].mul_(0.5)[3, 3] += 1
+        assert_close([*model, *state.values()], expected * 2)
 
 
-@rules("delta", "analog", "signed")
+@rules("analog", "signed")
 def test_autograd_sees_each_write(rule, device):
     model = small(device)
     noise, weight = WeightNoise(model, rule=rule), model[1]
@@ -146,7 +144,7 @@ def test_autograd_sees_each_write(rule, device):
         stale.append(weight.square().sum())
     with pytest.raises(RuntimeError, match="inplace"):
         stale.pop().backward()
-    written = noise.sigma["1"] if rule.drains else weight.grad if rule.uses("deploy") else weight
+    written = weight.grad if rule.uses("deploy") else weight
     version = written._version
     noise.update()
     noise.after_step()
@@ -160,11 +158,9 @@ def test_a_plain_loop_that_writes_a_random_draw_back_is_stopped(dtype, device):
     with noise.sampled():
         saved = model[0].detach().clone()
     model[0].data.copy_(saved)
-    with noise.sampled():
-        pass
-    assert_equal(model, means)  # It also waits, so that the report has arrived.
     with pytest.raises(ValueError, match=r"'0' got back.*noise\.exact"), noise.sampled():
         pass
+    assert_equal(model, means)
     with noise.sampled():
         pass
 
@@ -211,30 +207,27 @@ def test_a_fit_that_writes_a_random_draw_back_is_stopped(hook, device):
 @pytest.fixture
 def failing(monkeypatch):
     """Return what makes a kernel's next launch raise, after some of its programs have run."""
-    from lightning_sdr.noise.kernels.launcher import Launcher
+    from lightning_sdr.noise.kernels.bank import FusedBank
 
-    launch = Launcher._launch
-    monkeypatch.setattr(_triton, "_reported", set())
+    launch = FusedBank._launch
 
-    def fail(noise, name, error, programs):
-        def instead(launcher, kernel, owners, *arguments, **options):
+    def fail(name, error, programs):
+        def instead(bank, kernel, owners, *arguments, **options):
             if kernel.fn.__name__ != name:
-                return launch(launcher, kernel, owners, *arguments, **options)
-            monkeypatch.setattr(Launcher, "_launch", launch)
-            launch(launcher, kernel, owners, *arguments, programs=programs)
+                return launch(bank, kernel, owners, *arguments, **options)
+            monkeypatch.setattr(FusedBank, "_launch", launch)
+            launch(bank, kernel, owners, *arguments, programs=programs)
             raise error
 
-        kernels = kernels_for(recipe_of(noise.rule, torch.float32))
-        assert kernels.usable(noise._step.engine.refresh()[0].parameter.device)
-        monkeypatch.setattr(kernels, "_trusted", dict(kernels._trusted))
-        monkeypatch.setattr(Launcher, "_launch", instead)
+        monkeypatch.setattr(FusedBank, "_launch", instead)
 
     return fail
 
 
 @pytest.mark.parametrize("kernel", ["keep_and_draw", "restore"])
 @pytest.mark.parametrize("programs", [0, 1, 3])
-def test_an_interrupt_leaves_no_noise(kernel, programs, failing, device):
+@pytest.mark.parametrize("error", [KeyboardInterrupt, OSError])
+def test_an_interrupt_or_a_failed_launch_leaves_no_noise(kernel, programs, error, failing, device):
     model = small(device)
     noise = WeightNoise(model, rule=RULES["relative"])
     with noise.sampled():
@@ -242,64 +235,53 @@ def test_an_interrupt_leaves_no_noise(kernel, programs, failing, device):
     model[0].data += 1  # So what was kept before is of no use.
     model[1].data += 1
     means = on_cpu(model)
-    failing(noise, kernel, KeyboardInterrupt, programs)
-    with pytest.raises(KeyboardInterrupt), noise.sampled():
+    failing(kernel, error, programs)
+    with pytest.raises(error), noise.sampled():
         pass
     assert not noise._step.engine.held
     assert_equal(model, means)
 
 
+def plant(fault, monkeypatch):
+    """Make the kernels wrong in one way."""
+    from lightning_sdr.noise.kernels import bank, tables
+
+    launch, make = bank.FusedBank._launch, tables.Tables.__init__
+
+    def without_inspection(self, kernel, *arguments, **options):
+        if kernel.fn.__name__ != "inspect_gradients":
+            launch(self, kernel, *arguments, **options)
+
+    def with_one_part(self, *arguments):
+        make(self, *arguments)
+        self.rows[:, tables.blocks.PARTS.value] = 1
+
+    if fault == "no Triton":
+        monkeypatch.setitem(sys.modules, "lightning_sdr.noise.kernels.check", None)
+    elif fault == "wrong values":
+        monkeypatch.setattr(bank, "strength_of", lambda *_: 0.49)
+    elif fault == "an overflow goes unreported":
+        monkeypatch.setattr(bank.FusedBank, "_launch", without_inspection)
+    else:
+        monkeypatch.setattr(tables.Tables, "__init__", with_one_part)
+
+
 @pytest.mark.parametrize(
-    ("name", "kernel", "programs"),
+    ("name", "fault"),
     [
-        ("relative", "sum_parts", 0),
-        ("relative", "keep_and_draw", 0),
-        ("relative", "keep_and_draw", 1),
-        ("relative", "restore", 0),
-        ("signed", "restore", 0),
-        ("delta", "inspect_gradients", 0),
-        ("delta", "update_sigmas", 0),
-        ("signed", "correct_gradients", 0),
-        ("analog", "clip_weights", 0),
+        ("absolute", "no Triton"),
+        ("absolute", "wrong values"),
+        ("delta", "an overflow goes unreported"),
+        ("relative", "only the first part is summed"),
     ],
 )
-def test_after_a_failed_launch_the_run_goes_on_unharmed(name, kernel, programs, failing, device):
-    def two_steps(model, noise):
-        found = []
-        for _ in range(2):
-            with noise.sampled():
-                found += on_cpu(model)
-                model[1].data[0, 1] += 0.01
-            for weight in model:
-                weight.grad = weight.detach().cos()
-            noise.update()
-            noise.after_step()
-            found += on_cpu([*model, *(weight.grad for weight in model)])
-        return found
-
-    fused, oracle = twins(small, RULES[name], device)
-    means = on_cpu(fused[0])
-    failing(fused[1], kernel, OSError("no compiler"), programs)
-    with pytest.warns(UserWarning, match="weight noise cannot be used.*no compiler"):
-        ours = two_steps(*fused)
-    with torch_form():
-        assert_close(ours, two_steps(*oracle))
-    if name != "analog":
-        assert_equal([fused[0][0], fused[0][1][1:]], [means[0], means[1][1:]])
-
-
-@pytest.mark.parametrize("fault", ["no Triton", "wrong values"])
-def test_kernels_that_fail_their_check_are_never_used(fault, monkeypatch, device):
-    from lightning_sdr.noise.kernels.launcher import Launcher
-
-    rule = RULES["absolute"]
-    monkeypatch.setattr(kernels_for(recipe_of(rule, torch.float32)), "_trusted", {})
+def test_kernels_that_fail_their_check_are_never_used(name, fault, monkeypatch, device):
+    rule = RULES[name]
+    monkeypatch.setattr(kernels_for(variant_of(rule, torch.float32)), "_trusted", {})
     monkeypatch.setattr(_triton, "_reported", set())
-    if fault == "no Triton":
-        monkeypatch.setitem(sys.modules, Launcher.__module__, None)
-    else:
-        monkeypatch.setattr(Launcher, "_strength", lambda _: 0.49)
-    (model, noise), (twin, oracle) = twins(small, rule, device)
+    plant(fault, monkeypatch)
+    model, twin = small(device), small("cpu")
+    noise, oracle = (WeightNoise(each, rule=rule, seed=0) for each in (model, twin))
     for first in (True, False):
         warns = pytest.warns(UserWarning, match="plain PyTorch") if first else nullcontext()
         with warns, launches() as names, noise.sampled(), torch_form(), oracle.sampled():
@@ -320,12 +302,12 @@ def test_what_ships_is_the_torch_forms_work(device):
 
 def test_changed_and_loaded_tensors_are_known(device):
     model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8)).to(device)
-    noise, loaded = WeightNoise(model), nn.Linear(8, 8).to(device).state_dict()
+    noise, loaded = WeightNoise(model, max_ratio=None), nn.Linear(8, 8).to(device).state_dict()
     with noise.sampled():
         model[1].weight.data[0] += 1
     (bank,) = noise._step.engine.banks
-    assert [bank.slots[at].name for at in bank.take_absorbed()] == ["1.weight"]
-    assert not bank.take_absorbed()
+    bank.report_absorbed()
+    assert [weight.context.name for weight in bank.weights if weight.absorbed] == ["1.weight"]
     with noise.sampled():
         model[0].load_state_dict(loaded)
     assert torch.equal(model[0].weight, loaded["weight"])

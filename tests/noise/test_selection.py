@@ -16,7 +16,7 @@ def noisy_names(model, noise):
 
 def test_include_and_exclude():
     model = network()
-    noise = WeightNoise(model, include=["*.weight", "2.*"], exclude="2.weight")
+    noise = WeightNoise(model, max_ratio=None, include=["*.weight", "2.*"], exclude="2.weight")
     assert noisy_names(model, noise) == set(noise.sigma) == {"0.weight", "2.bias"}
 
 
@@ -52,7 +52,7 @@ def test_frozen_parameters_count_in_the_split_and_join_when_unfrozen():
 
 def test_lazy_and_added_parameters_join():
     model = nn.Sequential(nn.LazyLinear(4), nn.Linear(4, 4))
-    noise = WeightNoise(model)
+    noise = WeightNoise(model, max_ratio=None)
     backward(model, noise)
     model.append(nn.Linear(4, 2))
     assert noisy_names(model, noise) == set(model.state_dict())
@@ -65,7 +65,7 @@ def test_pruning_changes_neither_names_nor_sigma_nor_the_split_nor_the_draws():
     expected = draw(model, plain)
     prune.identity(model, "weight")
     assert torch.equal(draw(model, noise)["weight_orig"], expected["weight"])
-    resumed = WeightNoise(model, beta=0)
+    resumed = WeightNoise(model, beta=0, max_ratio=None)
     resumed.load_state_dict(noise.state_dict())
     backward(model, resumed)
     resumed.update()
@@ -76,7 +76,7 @@ def test_pruning_changes_neither_names_nor_sigma_nor_the_split_nor_the_draws():
 
 def test_sigma_survives_a_cast_and_a_replaced_parameter():
     model = network()
-    noise = WeightNoise(model)
+    noise = WeightNoise(model, max_ratio=None)
     backward(model, noise)
     noise.update()
     before = snapshot(noise.sigma)
@@ -90,7 +90,8 @@ def test_sigma_survives_a_cast_and_a_replaced_parameter():
 def test_compiling_changes_no_name():
     model = network()
     compiled = nn.Sequential(torch.compile(model[0], backend="eager"), *model[1:])
-    assert_same(WeightNoise(compiled, include="0.*").sigma, WeightNoise(model, include="0.*").sigma)
+    noises = (WeightNoise(each, include="0.*", max_ratio=None) for each in (compiled, model))
+    assert_same(*(noise.sigma for noise in noises))
 
 
 def test_a_tied_weight_is_perturbed_once_and_excluded_by_any_name():
@@ -105,7 +106,7 @@ def test_a_tied_weight_is_perturbed_once_and_excluded_by_any_name():
 def test_the_padding_row_stays_still_even_when_tied_to_a_head(options):
     model = nn.Sequential(nn.Embedding(6, 4, padding_idx=2), nn.Linear(4, 6, bias=False))
     model[1].weight = model[0].weight
-    noise = WeightNoise(model, **options)
+    noise = WeightNoise(model, max_ratio=None, **options)
     for _ in range(2):
         moved = (draw(model, noise)["0.weight"] != model[0].weight).any(1)
         assert moved.tolist() == [True, True, False, True, True, True]
@@ -124,4 +125,7 @@ def test_sparse_gradients_are_summed_before_their_magnitude_is_taken():
 def test_an_averaged_copy_is_left_out():
     model = nn.ModuleDict({"student": nn.Linear(2, 2)})
     model["teacher"] = AveragedModel(model["student"])
-    assert noisy_names(model, WeightNoise(model)) == {"student.weight", "student.bias"}
+    assert noisy_names(model, WeightNoise(model, max_ratio=None)) == {
+        "student.weight",
+        "student.bias",
+    }

@@ -50,8 +50,10 @@ def test_any_shape_layout_and_dtype_follows_the_rule_and_is_restored(seed):
 
 def test_each_weight_is_drawn_with_its_own_sigma_and_independently():
     model = nn.Linear(400, 400, bias=False)
-    noise = WeightNoise(model)
-    noise.sigma["weight"].copy_(torch.logspace(-2, 0, 400))
+    noise = WeightNoise(model, max_ratio=None)
+    state = noise.state_dict()
+    state["sigma"]["weight"].copy_(torch.logspace(-2, 0, 400))
+    noise.load_state_dict(state)
     first, second = ((draw(model, noise)["weight"] - model.weight).detach() for _ in range(2))
     torch.testing.assert_close(first.std(0), torch.logspace(-2, 0, 400), rtol=0.2, atol=0)
     rows = torch.cat([first, second]) / noise.sigma["weight"][0]
@@ -61,7 +63,7 @@ def test_each_weight_is_drawn_with_its_own_sigma_and_independently():
 def test_an_exception_restores_the_means():
     model = network()
     means = snapshot(model.named_parameters())
-    with pytest.raises(KeyboardInterrupt), WeightNoise(model).sampled():
+    with pytest.raises(KeyboardInterrupt), WeightNoise(model, max_ratio=None).sampled():
         raise KeyboardInterrupt
     assert_same(model.named_parameters(), means)
     assert not model._state_dict_hooks
@@ -69,7 +71,7 @@ def test_an_exception_restores_the_means():
 
 def test_a_nested_draw_is_refused_and_leaves_the_outer_one():
     model = network()
-    noise = WeightNoise(model)
+    noise = WeightNoise(model, max_ratio=None)
     with noise.sampled():
         outer = snapshot(model.named_parameters())
         with pytest.raises(RuntimeError, match="already held"), noise.sampled():
@@ -81,7 +83,7 @@ def test_state_dict_gives_the_means_under_every_alias_and_keeps_them():
     model = nn.Sequential(nn.Linear(5, 5), nn.Linear(5, 5))
     model[1].weight = model[0].weight
     means = snapshot(model.state_dict())
-    noise = WeightNoise(model)
+    noise = WeightNoise(model, max_ratio=None)
     with noise.sampled():
         saved = model.state_dict()
         assert not torch.equal(model[1].weight, means["1.weight"])
@@ -123,7 +125,7 @@ def test_derived_weights_do_not_keep_the_draw(derive):
 @pytest.mark.parametrize("bad", [float("inf"), float("nan")])
 def test_one_non_finite_gradient_skips_the_whole_update(bad):
     model = network()
-    noise = WeightNoise(model)
+    noise = WeightNoise(model, max_ratio=None)
     before = snapshot(noise.sigma)
     backward(model, noise)
     model[2].bias.grad[0] = bad
@@ -145,22 +147,24 @@ def test_grad_scale_is_divided_out_and_a_missing_gradient_is_zero():
 def test_draws_follow_the_seed_and_leave_the_global_generator_alone():
     model = network()
     state = torch.get_rng_state()
-    first, again, other = (draw(model, WeightNoise(model, seed=seed)) for seed in (1, 1, 2))
+    first, again, other = (
+        draw(model, WeightNoise(model, seed=seed, max_ratio=None)) for seed in (1, 1, 2)
+    )
     assert torch.equal(torch.get_rng_state(), state)
     assert_same(first, again)
     assert not torch.equal(first["0.weight"], other["0.weight"])
     torch.manual_seed(2)
-    assert_same(draw(model, WeightNoise(model)), other)
+    assert_same(draw(model, WeightNoise(model, max_ratio=None)), other)
 
 
 def test_state_and_pickles_continue_exactly():
     model = network()
-    noise = WeightNoise(model)
+    noise = WeightNoise(model, max_ratio=None)
     backward(model, noise)
     noise.update(epoch=3)
     torch.save(noise.state_dict(), "noise.pt")
     twin = copy.deepcopy(model)
-    loaded = WeightNoise(twin, seed=99)
+    loaded = WeightNoise(twin, seed=99, max_ratio=None)
     loaded.load_state_dict(torch.load("noise.pt", weights_only=True))
     pickled = pickle.loads(pickle.dumps((model, noise)))
     expected = draw(model, noise)
@@ -179,7 +183,7 @@ def test_state_and_pickles_continue_exactly():
     ],
 )
 def test_state_that_does_not_fit_is_named_and_changes_nothing(change, message):
-    noise = WeightNoise(network())
+    noise = WeightNoise(network(), max_ratio=None)
     before = snapshot(noise.sigma)
     state = WeightNoise(network(), sigma_init=1.0).state_dict()
     change(state)
@@ -192,7 +196,7 @@ def test_format_1_opens():
     state = torch.load(FIXTURES / "weight_noise_v1.pt", weights_only=True)
     model = network()
     model[0].bias.requires_grad_(False)
-    noise = WeightNoise(model)
+    noise = WeightNoise(model, max_ratio=None)
     noise.load_state_dict(state)
     again = noise.state_dict()
     assert_opened_whole(again, state)
@@ -200,7 +204,7 @@ def test_format_1_opens():
 
 def test_summary_is_over_all_weights():
     model = network()
-    noise = WeightNoise(model)
+    noise = WeightNoise(model, max_ratio=None)
     sigma = torch.cat([s.flatten() for s in noise.sigma.values()])
     mean = nn.utils.parameters_to_vector(model.parameters()).detach()
     expected = {

@@ -11,7 +11,7 @@ from torch.nn.modules.dropout import _DropoutNd
 from torch.nn.parameter import is_lazy
 
 from lightning_sdr._errors import RefusalError
-from lightning_sdr.noise.selection import input_widths
+from lightning_sdr.noise.model.selection import input_widths
 
 _SAMPLE = 1024
 

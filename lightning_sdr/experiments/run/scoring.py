@@ -22,7 +22,7 @@ from lightning_sdr.experiments.records import Condition, FinishedRun, Probe, Sco
 from lightning_sdr.experiments.run.session import Session
 from lightning_sdr.experiments.stored import rounded
 from lightning_sdr.formats.floats import exactly
-from lightning_sdr.noise.batch_norm import remeasuring
+from lightning_sdr.noise.batch_norm.refresh import remeasuring
 
 VALIDATION = Probe("validation")
 REFRESH_BATCHES = 100

@@ -18,7 +18,7 @@ from lightning_sdr._errors import RefusalError
 from lightning_sdr.callbacks.internals import callbacks_of, set_callbacks
 from lightning_sdr.experiments.plan.inspection import rate_attribute
 from lightning_sdr.experiments.run_spec import NOISE_CALLBACKS, RunSpec
-from lightning_sdr.noise.batch_norm import running_norms
+from lightning_sdr.noise.batch_norm.refresh import running_norms
 from lightning_sdr.recipes.checkpoints import AtomicCheckpointIO
 
 

@@ -1,40 +1,66 @@
-"""The shipped rules as Triton kernels, each of which serves a whole bank in one launch.
+"""The built-in rules as Triton kernels, each of which serves a whole bank of weights in one launch.
 
 | Stage | Launches |
 | --- | --- |
 | Draw | `measure` or `sum_parts` if σ or a scale follows from the weights, and `keep_and_draw` |
-| Restore | `restore` |
+| Restore | `find_changes` if the user's code follows backward, and `restore` |
 | σ update | the gradients' addresses, `inspect_gradients` and `update_sigmas` |
+| The size of a step | `measure_steps`, and a sum over each large tensor's parts |
 | `scale_gradient` | the gradients' addresses and `correct_gradients` |
 | Clipping | `measure` or `sum_parts`, and `clip_weights` |
 
 Nothing is atomic, so a seed gives the same run every time. Triton is imported at the first draw.
 """
 
-from lightning_sdr._triton import wanted
-from lightning_sdr.noise import shards
-from lightning_sdr.noise.bank import Bank
-from lightning_sdr.noise.kernels.bank import FusedBank
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from functools import cache, partial
+from typing import TYPE_CHECKING
+
+import torch
+
+from lightning_sdr._triton import Kernels, wanted
 from lightning_sdr.noise.kernels.geometry import geometry_of
-from lightning_sdr.noise.kernels.recipes import recipe_of
-from lightning_sdr.noise.memory import is_real
-from lightning_sdr.noise.presenter import Kind
-from lightning_sdr.noise.rules.base import NoiseRule
-from lightning_sdr.noise.selection import Slot
+from lightning_sdr.noise.kernels.variants import Variant, variant_of
+from lightning_sdr.noise.model.memory import untracked
+from lightning_sdr.noise.weight import Weight
+
+if TYPE_CHECKING:
+    from lightning_sdr.noise.kernels.bank import FusedBank
 
 
-def kind_of(slot: Slot, rule: NoiseRule, overlaps: bool) -> Kind:
-    """What the kernels cannot take is of another kind, and so leaves the rest to them."""
-    kind = Kind.of(slot, rule, overlaps)
-    recipe = recipe_of(rule, kind.dtype) if wanted(kind.device) else None
-    if recipe is None or kind.staged or overlaps or (kind.shared_by and recipe.by_tensor):
-        return kind
-    # A shard is judged by the whole too, so that all processes make the same banks.
-    tensors = slot.parameter, shards.local(slot.parameter)
-    layout, group_size = slot.context.layout, getattr(rule, "group_size", None)
-    fits = all(is_real(t) and geometry_of(t, layout, recipe, group_size) for t in tensors)
-    return kind._replace(fused=fits)
+def _check(variant: Variant, device: torch.device) -> None:
+    from lightning_sdr.noise.kernels.check import check
+
+    check(variant, device)
 
 
-def bank_of(kind: Kind, rule: NoiseRule, slots: list[Slot]) -> Bank:
-    return (FusedBank if kind.fused else Bank)(kind, rule, slots)
+@cache
+def kernels_for(variant: Variant) -> Kernels:
+    return Kernels("weight noise", partial(_check, variant))
+
+
+def fitting_variant(weight: Weight) -> Variant | None:
+    """Return the kernels that can take this weight, if any can."""
+    variant = variant_of(weight.rule, weight.mean.dtype)
+    if variant is None or weight.whole.is_needed or (weight.shared_by and variant.by_tensor):
+        return None
+    return variant if geometry_of(weight.live(), weight, variant) else None
+
+
+@untracked()
+def fused_banks(
+    weights: Sequence[Weight], optimizers: Collection[frozenset[int]]
+) -> "list[FusedBank]":
+    """Group the weights that the kernels can take, so that no optimiser steps a part of a bank."""
+    alike: dict[tuple[Variant, torch.device, object], list[Weight]] = defaultdict(list)
+    for weight in weights:
+        if wanted(device := weight.mean.device) and (variant := fitting_variant(weight)):
+            owners = tuple(id(weight.slot.parameter) in ids for ids in optimizers)
+            alike[variant, device, (weight.is_trained, owners)].append(weight)
+    usable = [(key[0], some) for key, some in alike.items() if kernels_for(key[0]).usable(key[1])]
+    if not usable:
+        return []
+    from lightning_sdr.noise.kernels.bank import FusedBank
+
+    return [FusedBank(variant, some) for variant, some in usable]

@@ -1,293 +1,224 @@
-"""A bank whose operations are kernels. Whatever they cannot do, its base class does."""
+"""The launches for a bank of weights. Only the methods that say so wait for the device."""
 
-from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import replace
-from functools import cached_property
+from collections.abc import Collection, Sequence
 from operator import attrgetter
-from typing import TYPE_CHECKING, cast
+from typing import Any, cast
 
+import numpy as np
 import torch
+import triton.language as tl
 from torch import Tensor
 from torch.autograd.graph import increment_version
-from typing_extensions import override
 
-from lightning_sdr.noise.bank import Bank, Draw
-from lightning_sdr.noise.checksums import Checksums
-from lightning_sdr.noise.kernels.check import kernels_for
-from lightning_sdr.noise.kernels.geometry import UnfitError
-from lightning_sdr.noise.kernels.recipes import Recipe, recipe_of
-from lightning_sdr.noise.memory import is_plain
-from lightning_sdr.noise.presenter import Kind
+from lightning_sdr._seeding import derive_seed
+from lightning_sdr.noise.epsilon import quantiles_on
+from lightning_sdr.noise.kernels import draws, groups, tensors
+from lightning_sdr.noise.kernels.tables import Tables, addresses_of, upload
+from lightning_sdr.noise.kernels.variants import Variant, strength_of
+from lightning_sdr.noise.model.memory import is_plain
 from lightning_sdr.noise.rules.analog import AnalogNoise
-from lightning_sdr.noise.rules.base import NoiseRule
-from lightning_sdr.noise.selection import Slot
-from lightning_sdr.noise.weights import Weights
+from lightning_sdr.noise.rules.delta import DeltaRule
+from lightning_sdr.noise.weight import Weight
 
-if TYPE_CHECKING:
-    from lightning_sdr.noise.kernels.launcher import Launcher, Order
-
-# How far the torch form's noise may lie from the kernels', whose sums have another order.
-_NOISE_TOLERANCE = 1e-4
-_gradient = attrgetter("grad")
+_KINDS = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
+# Unfused arithmetic is the same in every kernel, and in the plain form.
+_OPTIONS = {"enable_fp_fusion": False, "num_warps": 8}
+# A draw's rare branches must not cost a multiprocessor its fourth program. AMD has no such option.
+_DRAW_OPTIONS = _OPTIONS | ({} if torch.version.hip else {"maxnreg": 64})
 _traits = attrgetter("device", "dtype", "shape")
 
 
 def _lies_like(tensor: Tensor, like: Tensor) -> bool:
-    """The stride of an axis of one element means nothing."""
-    strides = zip(like.shape, tensor.stride(), like.stride(), strict=True)
-    return all(n < 2 or ours == its for n, ours, its in strides)
-
-
-def _holds_like(tensor: Tensor, like: Tensor) -> bool:
-    return is_plain(tensor) and _traits(tensor) == _traits(like)
-
-
-class FusedBank(Bank):
-    """`_order` is the latest draw while that is the kernels', and None once the torch form's."""
-
-    def __init__(self, kind: Kind, rule: NoiseRule, slots: list[Slot]) -> None:
-        super().__init__(kind, rule, slots)
-        self._recipe = cast(Recipe, recipe_of(rule, kind.dtype))
-        self._kernels = kernels_for(self._recipe)
-        self._order: Order | None = None
-        self._suspect: Order | None = None
-        self._tabled: tuple[Weights, Tensor] | None = None
-        self._fitting: list[object] = []
-        self._inspected: tuple[Tensor, list[Tensor | None]] | None = None
-        self._has_drawn = False
-        for slot in slots:
-            slot.context.is_random = not self._recipe.rounds
-
-    @cached_property
-    def _launcher(self) -> "Launcher":
-        from lightning_sdr.noise.kernels.launcher import Launcher
-
-        return Launcher(self, self._recipe)
-
-    def _launched(self, work: Callable[..., object], *arguments: object) -> bool:
-        if self._kernels.usable(self.kind.device):
-            with self._kernels.launching(self.kind.device), suppress(UnfitError):
-                work(*arguments)
-                return True
+    """Whether the kernels can read one as the other. An axis of one element has any stride."""
+    if not is_plain(tensor) or _traits(tensor) != _traits(like):
         return False
+    strides = zip(like.shape, tensor.stride(), like.stride(), strict=True)
+    return tensor.stride() == like.stride() or all(n < 2 or a == b for n, a, b in strides)
 
-    def _weights(self) -> Tensor:
-        """Return the table of the parameters, wherever they now are."""
-        live = self.live()
-        if self._tabled is None or self._tabled[0] is not live:
-            pairs = zip(live.tensors, self.kept, strict=True)
-            if not all(_holds_like(*pair) and _lies_like(*pair) for pair in pairs):
-                raise UnfitError
-            self._tabled = live, self._launcher.table_of(live.tensors)
-        return self._tabled[1]
 
-    def _means(self) -> Tensor:
-        return self._launcher.tables.kept if self.held else self._weights()
+class FusedBank:
+    """Weights of one device and dtype, which keep their μ and state where the plain form does.
 
-    @override
-    def keep(self) -> None:
-        """The draw's own launch keeps μ. No other bank shares this one's memory."""
-        self._draw = self._order = None
+    Attributes:
+        is_fused: The kernels serve the present step. If not, each weight serves itself.
+        held: A draw was launched, or was about to be, and has not been restored.
+    """
 
-    @override
-    def perturb(self, deployed: bool) -> None:
-        suspect, self._suspect = self._suspect, None
-        # What ships must first be recognised, which is the torch form's work.
-        if deployed or not self._launched(self._keep_and_draw, suspect):
-            if self.held:
-                self._leave_to_torch()
-                super().put_back()
-            super().keep()
-            super().perturb(deployed)
+    def __init__(self, variant: Variant, weights: list[Weight]) -> None:
+        self.weights, self.ids = weights, frozenset(id(w.slot.parameter) for w in weights)
+        self.is_trained, self.is_fused, self.held = weights[0].is_trained, True, False
+        self._variant, self._tables = variant, Tables(variant, weights)
+        self._rule, self._clock = weights[0].rule, weights[0].context.clock
+        self._device = weights[0].mean.device
+        self._parameters: list[Tensor] = [weight.slot.parameter for weight in weights]
+        self._is_sharded = any(weight.is_dtensor for weight in weights)
+        self._one = torch.ones((), dtype=torch.float32, device=self._device)
+        self._addresses: list[int] = []
+        self._draw_arguments: tuple[object, ...] = ()
+        self.can_follow_weights()
+        for weight in weights:
+            weight.was_kept = True  # A bank is made for the draw that follows.
 
-    def _keep_and_draw(self, suspect: "Order | None") -> None:
-        weights, order = self._weights(), self._launcher.order()
-        # An interrupt may come before the launch: `restore` leaves alone what it did not reach.
-        self._order, self.held, self._has_drawn = order, True, True
-        increment_version(self._live.tensors)
-        self._launcher.keep_and_draw(weights, order, *([suspect.ticket] if suspect else []))
+    def _launch(self, kernel: Any, owners: Tensor, *arguments: object, programs: int = -1) -> None:
+        options = _DRAW_OPTIONS if kernel in (draws.keep_and_draw, draws.restore) else _OPTIONS
+        launcher = kernel[(owners.numel() if programs < 0 else programs,)]
+        # Masks make infinities, of which the interpreter's NumPy would warn.
+        with torch.cuda.device(self._one.get_device()), np.errstate(all="ignore"):
+            launcher(self._tables.rows, owners, *arguments, _KINDS[self._variant.dtype], **options)
 
-    @override
-    def seal(self, deployed: bool, remember: bool) -> None:
-        if self._order is None:
-            super().seal(deployed, remember)
-            return
-        values = list(map(torch.empty_like, self.kept)) if remember else None
-        if values:
-            self._copy(values, self._live.tensors)
-        self._draw = Draw(deployed, [], values)
+    def can_follow_weights(self) -> bool:
+        """Find the parameters' memory, and say whether it still lies as their kept μ does."""
+        parts = list(map(Weight.live, self.weights)) if self._is_sharded else self._parameters
+        if (addresses := list(map(Tensor.data_ptr, parts))) != self._addresses:
+            if not all(
+                _lies_like(part, w.mean) for part, w in zip(parts, self.weights, strict=True)
+            ):
+                return False
+            # While these aliases keep the memory alive, no other tensor can have its address.
+            self._live = [part.detach() for part in parts]
+            self._live_table, self._addresses = upload(addresses, self._device), addresses
+        return True
 
-    def _leave_to_torch(self) -> None:
-        """Make the held draw the torch form's, with a copy of its values."""
-        if not (self.held and (order := self._order)):
-            return
-        written, draw = self._plain()[0], self._draw
-        for at, missed in self._launcher.missed(order).items():
-            self.kept[at].copy_(torch.where(missed, written[at], self.kept[at]))
-        if draw:
-            values = draw.values or self._drawn_again(order, written)
-            draw = Draw(False, Checksums(self.presenter.weights(values)).take(), values)
-        self._draw, self._order = draw, None
+    def is_parted_by(self, optimizers: Collection[frozenset[int]]) -> bool:
+        return not self.is_fused and any(self.ids & ids and self.ids - ids for ids in optimizers)
 
-    def _drawn_again(self, order: "Order", written: list[Tensor]) -> list[Tensor]:
-        values, launcher = [mean.clone() for mean in self.kept], self._launcher
-        if self._launched(lambda: launcher.restore(launcher.table_of(values), order, again=True)):
-            return values
-        self._copy(values, self.kept)
-        self.presenter.perturb(self.presenter.weights(values), False)
-        precision = torch.finfo(self.kind.dtype).eps
-        for drawn, mean, now in zip(values, self.kept, written, strict=True):
-            slack = (
-                precision * drawn.float().abs() + _NOISE_TOLERANCE * (drawn.float() - mean).abs()
-            )
-            drawn.copy_(torch.where((now.float() - drawn).abs() <= slack, now, drawn))
-        return values
+    def fuse(self) -> None:
+        for weight in () if self.is_fused else self.weights:
+            weight.drop_draw()
+        self.is_fused = True
 
-    @override
-    def changed(self) -> list[int]:
-        if self._draw and (order := self._order):
-            found: list[int] = []
-            if self._launched(lambda: found.extend(self._launcher.changed(self._weights(), order))):
-                return found
-            if not self.held:
-                return list(range(len(self.slots)))
-            self._leave_to_torch()
-        return super().changed()
+    def unfuse(self) -> None:
+        """Let each weight go on by itself, with its own copy of a held draw. This waits."""
+        if self.held and self._tables.records[:, 1].any():
+            copies = [torch.empty_like(weight.mean) for weight in self.weights]
+            self._restore(upload(addresses_of(copies), self._device), again=True)
+            for weight, drawn in zip(self.weights, copies, strict=True):
+                weight.drawn, weight.held = drawn, True
+        self.is_fused = self.held = False
+        self._tables.records.zero_()
 
-    @override
-    def absorb(self) -> None:
-        """The kernel that puts μ back does this too."""
-        if self._order is None:
-            super().absorb()
+    def _measure(self, figure: str, clip: float = 0.0) -> None:
+        tables = self._tables
+        options = figure, _KINDS[tables.figure_dtype], self._variant.span
+        self._launch(groups.measure, tables.tiles, self._live_table, tables.figures, clip, *options)
 
-    @override
-    def take_absorbed(self) -> set[int]:
-        flags = self._launcher.absorbed.tolist() if self._has_drawn else []
-        if any(flags):
-            self._launcher.absorbed.zero_()
-        return super().take_absorbed() | {at for at, flag in enumerate(flags) if flag}
+    def _sum_parts(self) -> None:
+        self._launch(tensors.sum_parts, self._tables.parts, self._live_table, self._tables.sums)
 
-    @override
-    def adopt(self, at: int) -> None:
-        self._leave_to_torch()
-        super().adopt(at)
-
-    @override
-    def put_back(self) -> None:
-        if (order := self._order) is None:
-            super().put_back()
-        elif self._launched(lambda: self._launcher.restore(self._weights(), order)):
-            increment_version(self._live.tensors)
-            self.held = False
-        else:
-            self._leave_to_torch()
-            try:
-                super().absorb()
-            finally:
-                super().put_back()
-
-    @override
-    def bookmark(self) -> Callable[[], None] | None:
-        if not self.changed():
-            return None
-        self._leave_to_torch()
-        if (go_back := super().bookmark()) is None:
-            return None
-
-        def to_the_torch_forms_draw() -> None:
-            self._draw = self._order = None
-            go_back()
-
-        return to_the_torch_forms_draw
-
-    @override
-    def undo_copies(self, may_wait: bool) -> list[str]:
-        """Where it may not wait, the next draw looks for the copy, and a later call hears of it."""
-        if self.held or self._recipe.rounds:
-            return []
-        self._suspect = self._order if self._draw and not may_wait else None
-        reported = self._launcher.copied(may_wait) if self._has_drawn else []
-        names = [self.slots[at].name for at in reported]
-        if self._order is None or (may_wait and self._values_of_copies()):
-            names += super().undo_copies(may_wait)
-        return list(dict.fromkeys(names))
-
-    def _values_of_copies(self) -> bool:
-        """Give the spent draw its values where the weights hold them. Say whether it has any."""
-        if (draw := self._draw) and not draw.values:
-            live = self.live().tensors
-            same = set(range(len(live))).difference(self.changed())
-            if copies := {at for at in same if not torch.equal(live[at], self.kept[at])}:
-                values = [live[at].clone() if at in copies else t for at, t in enumerate(self.kept)]
-                self._draw = replace(draw, values=values)
-        return bool(self._draw and self._draw.values)
-
-    def _laid_out(self, gradients: list[Tensor | None]) -> list[Tensor | None]:
-        """Return the gradients, or copies of those that do not lie as their weights do."""
-        traits: list[object] = [
-            None if g is None or g.is_sparse else (type(g), g.dtype, g.shape, g.stride())
-            for g in gradients
-        ]
-        if traits == self._fitting and None not in traits:
-            return gradients
-        fitted, pairs = [], zip(gradients, self.kept, traits, strict=True)
-        for at, (gradient, like, trait) in enumerate(pairs):
-            if gradient is not None and (trait is None or [trait] != self._fitting[at : at + 1]):
-                if not _holds_like(dense := gradient.to_dense(), like):
-                    raise UnfitError
-                gradient = dense if _lies_like(dense, like) else torch.empty_like(like).copy_(dense)
-            fitted.append(gradient)
-        results = zip(fitted, gradients, traits, strict=True)
-        self._fitting = [trait if ours is given else None for ours, given, trait in results]
-        return fitted
-
-    @override
-    def gradients(self) -> list[Tensor | None]:
-        return super().gradients() if self.kind.shared_by else list(map(_gradient, self.parameters))
-
-    @override
-    def overflow(self) -> Tensor | None:
-        self._inspected, found = None, []
-
-        def inspect() -> None:
-            gradients = self._laid_out(given := self.gradients())
-            table, overflow = self._launcher.inspect(self._means(), gradients)
-            self._inspected = table, [] if gradients is given else gradients
-            found.append(None if all(g is None for g in gradients) else overflow)
-
-        # Shards need sums over all processes, which the torch form makes.
-        return (
-            found[0] if not self.kind.shared_by and self._launched(inspect) else super().overflow()
+    def draw(self) -> bool:
+        """Keep μ and draw, unless the parameters have been given memory that does not fit."""
+        if not self.can_follow_weights():
+            return False
+        rule, tables, variant = self._rule, self._tables, self._variant
+        law = getattr(rule, "distribution", None)
+        self._draw_arguments = (
+            *(tables.kept, tables.records, tables.sigmas, tables.squared_steps, tables.chosen),
+            *(tables.figures, tables.keys, quantiles_on(law, self._device) if law else self._one),
+            derive_seed(self._clock.draw),
+            float(strength_of(rule, self._clock)),
+            float(getattr(rule, "max_ratio", None) or 0),
         )
+        if variant.by_group:
+            self._measure(variant.draw)
+        elif variant.by_tensor:
+            self._sum_parts()
+        increment_version(self._live)
+        self.held = True
+        arguments = self._live_table, *self._draw_arguments, tables.sums, variant.draw
+        self._launch(draws.keep_and_draw, tables.blocks, *arguments)
+        return True
 
-    @override
-    def update(self, scale: float | Tensor, overflow: Tensor) -> None:
-        self._leave_to_torch()  # With another σ, the draw could not be made again.
-        inspected, self._inspected = self._inspected, None
-        if not (inspected and self._launched(self._launcher.update, inspected[0], scale, overflow)):
-            super().update(scale, overflow)
+    def _restore(self, target: Tensor, *, again: bool) -> None:
+        arguments = *self._draw_arguments, int(again), self._tables.absorbed, self._variant.draw
+        self._launch(draws.restore, self._tables.blocks, target, *arguments)
 
-    @override
-    def correct_gradients(self) -> None:
-        given = [None if g is None or g.is_sparse else g for g in self.gradients()]
+    def restore(self) -> None:
+        self._restore(self._live_table, again=False)
+        increment_version(self._live)
+        self.held = False
 
-        def correct() -> None:
-            gradients = self._laid_out(given)
-            self._launcher.correct(self._means(), gradients)
-            for target, result in () if gradients is given else zip(given, gradients, strict=True):
-                if target is not None and result is not None and result is not target:
-                    target.copy_(result)
-            increment_version([gradient for gradient in given if gradient is not None])
+    def changed(self) -> set[int]:
+        """Return the positions of the weights that differ from the latest draw. This waits."""
+        tables = self._tables
+        arguments = self._live_table, tables.records, tables.changed
+        self._launch(draws.find_changes, tables.blocks, *arguments)
+        return set(tables.owner_of_block[tables.changed.cpu().numpy() != 0].tolist())
 
-        if not (self._recipe.scale_gradient and self._launched(correct)):
-            super().correct_gradients()
+    def holding_spent_draw(self) -> list[Weight]:
+        """Return the weights that equal the latest draw although it has ended. This waits."""
+        if self.held or not self.can_follow_weights():
+            return []
+        changed = self.changed()
+        return [weight for at, weight in enumerate(self.weights) if at not in changed]
 
-    @override
-    def after_step(self) -> None:
-        self._leave_to_torch()
-        clip = cast(AnalogNoise, self.rule).clip if self._recipe.clip else None
-        if clip and self._launched(lambda: self._launcher.clip(self._weights(), float(clip))):
-            increment_version(self._live.tensors)
+    def report_absorbed(self) -> None:
+        """Tell each weight if a write to a draw has moved its μ. This waits."""
+        for weight, flag in zip(self.weights, self._tables.absorbed.tolist(), strict=True):
+            weight.absorbed |= bool(flag)
+        self._tables.absorbed.zero_()
+
+    def _gradients(self) -> list[Tensor | None]:
+        """Return the gradients, or copies of those that do not lie as their weights do."""
+        found = []
+        for weight in self.weights:
+            gradient, like = weight.gradient(), weight.mean
+            if gradient is not None and not _lies_like(gradient, like):
+                gradient = torch.empty_like(like).copy_(gradient.to_dense())
+            found.append(gradient)
+        return found
+
+    def gradient_size(self) -> Tensor | None:
+        """As for one `Weight`. `update` must follow, as the gradients are kept until then."""
+        self._inspected: Sequence[Tensor | None] = self._gradients()
+        # The number begins as a 0 in the table, which spares a launch. 16 bytes keep it aligned.
+        both = upload([0, 0, *addresses_of(self._inspected)], self._device)
+        self._gradient_table, overflow = both[2:], both.view(torch.float32)[0]
+        self._launch(tensors.inspect_gradients, self._tables.parts, self._gradient_table, overflow)
+        return overflow if any(gradient is not None for gradient in self._inspected) else None
+
+    def update(self, scale: float | Tensor, gradient_size: Tensor) -> None:
+        rule, tables = cast(DeltaRule, self._rule), self._tables
+        if isinstance(scale, Tensor) and scale.device.type == self._device.type:
+            gain = scale.to(self._device, torch.float32), float(rule.beta)
         else:
-            super().after_step()
+            gain = self._one, rule.beta / float(scale)
+        zetas = [float(rule.zeta_at(self._clock, early)) for early in (False, True)]
+        overflow = gradient_size.to(self._device, torch.float32)
+        arguments = tables.sigmas, tables.chosen, self._gradient_table, overflow, *gain, *zetas
+        programs = tables.blocks_with_sigma
+        self._launch(tensors.update_sigmas, tables.blocks, *arguments, programs=programs)
+        self._inspected = ()
+
+    def measure_step(self) -> None:
+        tables, width = self._tables, self._tables.step_shares.shape[1]
+        arguments = self._live_table, tables.kept, tables.whole_counts, tables.step_shares, width
+        if self._is_sharded:  # An empty shard has no program to overwrite the last step's sum.
+            tables.squared_steps.zero_()
+        programs = tables.parts_with_sigma
+        self._launch(tensors.measure_steps, tables.parts, *arguments, programs=programs)
+        if width > 1:
+            torch.sum(tables.step_shares, 1, out=tables.squared_steps)
+
+    def correct_gradient(self) -> None:
+        given = [
+            g if g is None or not g.is_sparse else None for g in map(Weight.gradient, self.weights)
+        ]
+        fitted = self._gradients()
+        table, variant = upload(addresses_of(fitted), self._device), self._variant
+        options = float(strength_of(self._rule, self._clock)), variant.draw, variant.span
+        self._launch(
+            groups.correct_gradients, self._tables.tiles, self._live_table, table, *options
+        )
+        for gradient, result in zip(given, fitted, strict=True):
+            if gradient is not None and result is not None and result is not gradient:
+                gradient.copy_(result)
+        increment_version([gradient for gradient in given if gradient is not None])
+
+    def after_step(self) -> None:
+        """Clip the weights."""
+        tables, per = self._tables, self._variant.clip
+        clip = float(cast(AnalogNoise, self._rule).clip or 0)
+        self._measure("bound", clip) if per == "channel" else self._sum_parts()
+        arguments = self._live_table, tables.figures, tables.sums, clip, per
+        self._launch(tensors.clip_weights, tables.blocks, *arguments)
+        increment_version(self._live)

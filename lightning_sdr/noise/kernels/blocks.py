@@ -7,7 +7,7 @@ import torch
 import triton
 import triton.language as tl
 
-from lightning_sdr.noise.presenter import mask_size
+from lightning_sdr.noise.model.memory import mask_size
 
 BLOCK = tl.constexpr(2048)
 # A tensor's sums are made in at most this many parts, which each reader adds up in one order.
@@ -84,7 +84,7 @@ def narrow(values, KIND: tl.constexpr):
 
 @triton.jit
 def is_weight(values, KIND: tl.constexpr):
-    """Whether they are not masks, as `presenter.masks` has it."""
+    """Whether they are not masks, as `memory.find_masks` has it."""
     limit = _MASK_16 if tl.float16 == KIND else _MASK_B16 if tl.bfloat16 == KIND else _MASK_32
     return tl.abs(values) < limit
 

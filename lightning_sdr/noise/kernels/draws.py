@@ -1,19 +1,22 @@
 """Keep and draw, and restore.
 
-Each block has a seal of two words: the checksum of its draw, and that draw's ticket. The host
-cannot tell whether an interrupt came before a launch or after it, so a restore goes by the ticket.
+Each block has a record of two words: the checksum of its latest draw, and whether it holds that
+now. The host cannot tell if an interrupt came before a launch or after it, so a restore asks the
+record. The checksum spares a copy of the draw, which is made again only where it was written to.
 """
 
 import triton
 import triton.language as tl
 
-from lightning_sdr.noise import streams
+from lightning_sdr.noise import epsilon
 from lightning_sdr.noise.kernels import blocks, grids, groups, tensors
 from lightning_sdr.noise.kernels.blocks import BLOCK, SLOW
 from lightning_sdr.noise.kernels.groups import RUN
+from lightning_sdr.noise.rules.delta import MOST_STEPS
 
-_STRIDE = tl.constexpr(streams.STRIDE)
-_WORD = tl.constexpr(streams.WORD)
+_STRIDE = tl.constexpr(epsilon.STRIDE)
+_WORD = tl.constexpr(epsilon.WORD)
+_MOST_STEPS = tl.constexpr(MOST_STEPS)
 
 
 @triton.jit
@@ -25,7 +28,7 @@ def _mix(word):
 
 @triton.jit
 def _epsilon(quantiles, key, row, first, places):
-    """Return the values of `streams.Stream`. In memory order, one hash serves a word's four."""
+    """Return the values of `epsilon.by_numpy`. In memory order, one hash serves a word's four."""
     start = _mix(key.to(tl.uint64))
     if tl.load(row + SLOW) == 1:
         counters = first // _WORD + tl.arange(0, BLOCK // _WORD)
@@ -59,100 +62,97 @@ def _rounded(values, figures, row, first, left, top, GRID: tl.constexpr, KIND: t
 
 
 @triton.jit
+def _own_sigma(values, sigma, squared_step, chosen, max_ratio):
+    """`DeltaRule.sigma`. A `max_ratio` of 0 is no bound."""
+    bound = tl.minimum(tl.abs(values) * max_ratio, tl.sqrt_rn(squared_step) * _MOST_STEPS)
+    return tl.where(max_ratio > 0, tl.minimum(sigma, tl.maximum(bound, chosen)), sigma)
+
+
+@triton.jit
 def _drawn(
     mean,
+    tensor,
     row,
     first,
     left,
     sigmas,
+    squared_steps,
+    chosen,
     figures,
+    keys,
     quantiles,
-    key,
+    seed,
     strength,
+    max_ratio,
     DRAW: tl.constexpr,
     KIND: tl.constexpr,
 ):
     """`strength` is the σ that a tensor shares, a channel's ratio, or a grid's `top`."""
-    values = blocks.widen(mean, KIND)
+    values, figure = blocks.widen(mean, KIND), tl.load(figures + tensor)
     changes = blocks.is_weight(values, KIND) & (tl.arange(0, BLOCK) < left)
     if DRAW == "torchao" or DRAW == "signed":
-        drawn = _rounded(values, figures, row, first, left, strength, DRAW, KIND)
+        drawn = _rounded(values, figure, row, first, left, strength, DRAW, KIND)
     else:
         places = blocks.logical_places(row, first)
         sigma = tl.full((BLOCK,), 1.0, tl.float32) * strength
         if DRAW == "channel rms" or DRAW == "channel max":
-            sigma *= groups.figure_for_each(figures, row, first, left)
-        if DRAW == "own" or DRAW == "own or rms":  # noqa: SIM102 (this one is the compiler's)
-            if sigmas != 0:
-                sigma = blocks.load_sigma(sigmas, row, first, left, places)
+            sigma *= groups.figure_for_each(figure, row, first, left)
+        if DRAW == "own" or DRAW == "own or rms":
+            address = tl.load(sigmas + tensor)
+            if address != 0:
+                stored = blocks.load_sigma(address, row, first, left, places)
+                step, floor = tl.load(squared_steps + tensor), tl.load(chosen + tensor)
+                sigma = _own_sigma(values, stored, step, floor, tl.cast(max_ratio, tl.float32))
+        key = tl.load(keys + tensor) ^ seed
         drawn = values + sigma * _epsilon(quantiles, key, row, first, places)
         changes &= ~blocks.is_padding(row, places)
     return tl.where(changes, blocks.narrow(drawn, KIND), mean)
 
 
-@triton.jit
-def _proves_copy(spent, mean, KIND: tl.constexpr):
-    """`copies.holds_copy`, for a block that holds all of its spent draw."""
-    window = 2.0 ** (-2 / 3 * (23 if tl.float32 == KIND else 10 if tl.float16 == KIND else 7))
-    enough = 6 if tl.float32 == KIND else 15 if tl.float16 == KIND else 23
-    drawn = blocks.widen(spent, KIND)
-    telling = (tl.abs(drawn - blocks.widen(mean, KIND)) > tl.abs(drawn) * window * 2) & (drawn != 0)
-    return tl.sum(telling.to(tl.int32)) >= enough
-
-
-@triton.jit(do_not_specialize=["seed", "ticket", "suspect"])
+@triton.jit(do_not_specialize=["seed"])
 def keep_and_draw(
     table,
     owners,
     weights,
     kept,
+    records,
     sigmas,
+    squared_steps,
+    chosen,
     figures,
-    seals,
     keys,
     quantiles,
     seed,
-    ticket,
     strength,
+    max_ratio,
     parts,
-    suspect,
-    copied,
-    bell,
     DRAW: tl.constexpr,
     KIND: tl.constexpr,
 ):
-    """A block that holds the draw whose ticket is `suspect` gets its μ back, and is reported."""
     tensor, row, first, left = blocks.own_block(table, owners)
-    weight, keep = tl.load(weights + tensor), tl.load(kept + tensor)
-    seal, figure = seals + 2 * tl.program_id(0), tl.load(figures + tensor)
+    weight, record = tl.load(weights + tensor), records + 2 * tl.program_id(0)
     mean = blocks.load(weight, first, left, KIND)
-    if DRAW != "torchao" and DRAW != "signed":  # noqa: SIM102 (this one is the compiler's)
-        if (tl.load(seal + 1) == suspect) & (tl.load(seal) == _checksum(mean)):
-            before = blocks.load(keep, first, left, KIND)
-            if _proves_copy(mean, before, KIND):
-                mean = before
-                tl.store(copied + tensor, 1)
-                tl.store(bell, ticket)
-
     strength = tl.cast(strength, tl.float32)
     if DRAW == "rms" or DRAW == "own or rms":
         strength *= tensors.rms_of(parts, row)
-        # Another kernel might add the parts up in another order.
-        tl.store(figure.to(tl.pointer_type(tl.float32)), strength, first == 0)
-    sigma, key = tl.load(sigmas + tensor), tl.load(keys + tensor) ^ seed
-    drawn = _drawn(mean, row, first, left, sigma, figure, quantiles, key, strength, DRAW, KIND)
+        # Stored for `restore`, which might add the parts up in another order.
+        tl.store(tl.load(figures + tensor).to(tl.pointer_type(tl.float32)), strength, first == 0)
+    drawn = _drawn(
+        mean, tensor, row, first, left, sigmas, squared_steps, chosen, figures, keys, quantiles,
+        seed, strength, max_ratio, DRAW, KIND,
+    )  # fmt: skip
     checksum = _checksum(drawn)
 
-    tl.debug_barrier()  # Every thread has read the old seal, and the old values.
-    blocks.store(keep, first, left, mean, KIND)
-    tl.store(seal, checksum)
-    tl.store(seal + 1, ticket)
+    tl.debug_barrier()  # Every thread has read the old values.
+    blocks.store(tl.load(kept + tensor), first, left, mean, KIND)
+    tl.store(record, checksum)
+    tl.store(record + 1, 1)
     blocks.store(weight, first, left, drawn, KIND)
 
 
 @triton.jit
 def _merged(written, drawn, mean, KIND: tl.constexpr):
-    """`Bank.absorb`, for one block."""
+    """`Weight.absorb`, for one block."""
     now, draw = blocks.widen(written, KIND), blocks.widen(drawn, KIND)
     before = blocks.widen(mean, KIND)
     noise = tl.where(tl.abs(draw - before) < float("inf"), draw - before, 0.0)
@@ -161,54 +161,56 @@ def _merged(written, drawn, mean, KIND: tl.constexpr):
     return tl.where(untouched, mean, blocks.narrow(now - noise, KIND))
 
 
-@triton.jit(do_not_specialize=["seed", "ticket", "again"])
+@triton.jit(do_not_specialize=["seed", "again"])
 def restore(
     table,
     owners,
     weights,
     kept,
+    records,
     sigmas,
+    squared_steps,
+    chosen,
     figures,
-    seals,
     keys,
     quantiles,
     seed,
-    ticket,
     strength,
+    max_ratio,
     again,
     absorbed,
     DRAW: tl.constexpr,
     KIND: tl.constexpr,
 ):
-    """Put μ into `weights`, with whatever was added to the draw; or, if `again`, the draw.
-
-    To restore twice is harmless, as a block that holds its kept μ is left so.
-    """
-    seal = seals + 2 * tl.program_id(0)
+    """Put μ into `weights`, with whatever was added to the draw; or, if `again`, the draw."""
+    record = records + 2 * tl.program_id(0)
     tensor, row, first, left = blocks.own_block(table, owners)
-    if tl.load(seal + 1) == ticket:
+    if tl.load(record + 1) != 0:
         weight, keep = tl.load(weights + tensor), tl.load(kept + tensor)
         written, mean = blocks.load(weight, first, left, KIND), blocks.load(keep, first, left, KIND)
-        if (_checksum(written) != tl.load(seal)) | (again != 0):
-            figure, shared = tl.load(figures + tensor), tl.cast(strength, tl.float32)
+        if (_checksum(written) != tl.load(record)) | (again != 0):
+            shared = tl.cast(strength, tl.float32)
             if DRAW == "rms" or DRAW == "own or rms":
-                shared = tl.load(figure.to(tl.pointer_type(tl.float32)))
-            sigma, key = tl.load(sigmas + tensor), tl.load(keys + tensor) ^ seed
+                shared = tl.load(tl.load(figures + tensor).to(tl.pointer_type(tl.float32)))
             drawn = _drawn(
-                mean, row, first, left, sigma, figure, quantiles, key, shared, DRAW, KIND
-            )
+                mean, tensor, row, first, left, sigmas, squared_steps, chosen, figures, keys,
+                quantiles, seed, shared, max_ratio, DRAW, KIND,
+            )  # fmt: skip
             if again != 0:
                 mean = drawn
             else:
                 mean = _merged(written, drawn, mean, KIND)
                 blocks.store(keep, first, left, mean, KIND)
                 tl.store(absorbed + tensor, 1)
+        tl.debug_barrier()  # Every thread has read the record.
         blocks.store(weight, first, left, mean, KIND)
+        tl.store(record + 1, 0, again == 0)
 
 
-@triton.jit(do_not_specialize=["ticket"])
-def find_changes(table, owners, weights, seals, ticket, changed, KIND: tl.constexpr):
-    seal = seals + 2 * tl.program_id(0)
+@triton.jit
+def find_changes(table, owners, weights, records, changed, KIND: tl.constexpr):
+    """Say for each block whether it differs from its latest draw."""
     tensor, _, first, left = blocks.own_block(table, owners)
     checksum = _checksum(blocks.load(tl.load(weights + tensor), first, left, KIND))
-    tl.store(changed + tensor, 1, (tl.load(seal + 1) == ticket) & (tl.load(seal) != checksum))
+    differs = checksum != tl.load(records + 2 * tl.program_id(0))
+    tl.store(changed + tl.program_id(0), differs.to(tl.int8))

@@ -5,15 +5,12 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from lightning_sdr.noise.kernels.recipes import Recipe
-from lightning_sdr.noise.layout import Layout
+from lightning_sdr.noise.kernels.variants import Variant
+from lightning_sdr.noise.model.layout import Layout
+from lightning_sdr.noise.weight import Weight
 
 # Places within one tensor are 32-bit integers, and a program may look a little past the end.
 MOST_WEIGHTS = 2**31 - 2**16
-
-
-class UnfitError(Exception):
-    """Somebody has given a tensor memory that the kernels cannot follow. They are not at fault."""
 
 
 class Geometry(NamedTuple):
@@ -59,16 +56,15 @@ def _channel(tensor: Tensor, layout: Layout) -> tuple[int, int] | None:
     return (size, stride) if layout.blocks == 1 and math.prod(axes[-1]) == size * stride else None
 
 
-def geometry_of(
-    tensor: Tensor, layout: Layout, recipe: Recipe, group_size: int | None
-) -> Geometry | None:
-    """Return None for a tensor that is left to the torch form."""
+def geometry_of(tensor: Tensor, weight: Weight, variant: Variant) -> Geometry | None:
+    """Describe a weight's parameter or shard, or return None if it is left to the plain form."""
+    layout, group_size = weight.context.layout, getattr(weight.rule, "group_size", None)
     if not tensor.numel():
         return Geometry()
     if tensor.numel() > MOST_WEIGHTS or (swap := _swap(tensor)) is None:
         return None
-    if recipe.rounds:
+    if variant.rounds:
         size = group_size or layout.inputs(tensor.shape)
         return Geometry(*swap, size, tensor.stride(layout.input_axis) if size > 1 else 1)
-    group = _channel(tensor, layout) if recipe.by_group else (1, 1)
+    group = _channel(tensor, layout) if variant.by_group else (1, 1)
     return None if group is None else Geometry(*swap, *group)

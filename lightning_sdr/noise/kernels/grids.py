@@ -1,4 +1,4 @@
-"""The arithmetic of `noise.grids`, with each rounding that torch makes on the way.
+"""The arithmetic of `rules.grids`, with each rounding that torch makes on the way.
 
 `top` is 2^(bits − 1).
 """
@@ -40,7 +40,10 @@ def levels_of(values, inverse, top, GRID: tl.constexpr, KIND: tl.constexpr):
     scaled = values * inverse
     if GRID == "torchao":
         scaled = widen(narrow(scaled, KIND), KIND)
-        levels = (scaled + _WHOLE) - _WHOLE
+    # Clamped first, or ptxas may fuse the product into the sum below and skip a rounding.
+    clamped = tl.minimum(tl.maximum(scaled, -top), top - 1)
+    if GRID == "torchao":
+        levels = (clamped + _WHOLE) - _WHOLE
     else:
-        levels = tl.floor(scaled + (top + 0.5)) - top
-    return scaled, tl.minimum(tl.maximum(levels, -top), top - 1)
+        levels = tl.floor(clamped + (top + 0.5)) - top
+    return scaled, levels

@@ -9,11 +9,11 @@ import triton.language as tl
 
 from lightning_sdr.noise.kernels import blocks, grids
 from lightning_sdr.noise.kernels.blocks import BLOCK, COUNT, FIRST_TILE, SIZE, STRIDE, WIDTH
-from lightning_sdr.noise.rules.analog import _EQUAL
+from lightning_sdr.noise.rules.analog import NO_SPREAD
 
 # Where this many neighbours share their group, its figure is read and worked on once.
 RUN = tl.constexpr(8)
-_NO_SPREAD = tl.constexpr(_EQUAL)
+_NO_SPREAD = tl.constexpr(NO_SPREAD)
 
 
 @triton.jit
@@ -165,7 +165,7 @@ def measure(
     SPAN: tl.constexpr,
     KIND: tl.constexpr,
 ):
-    """Store a figure for each group: its "bound" for clipping, or what a recipe's draw needs."""
+    """Store a figure for each group: its "bound" for clipping, or what a variant's draw needs."""
     tensor = tl.load(owners + tl.program_id(0))
     row, address = table + tensor * WIDTH, tl.load(weights + tensor)
     rows, columns = _forms(row, address, KIND)

@@ -1,4 +1,4 @@
-"""Sums over whole tensors, and what follows from them between draws: the σ update and clipping."""
+"""Sums over whole tensors, and the work between draws: σ's update, the step's size and clipping."""
 
 import triton
 import triton.language as tl
@@ -18,13 +18,19 @@ from lightning_sdr.noise.kernels.blocks import (
 
 
 @triton.jit
-def _sum_part(address, row, MASKS: tl.constexpr, KIND: tl.constexpr):
-    """Return the sum of this program's part of a tensor, and that of its squares."""
+def _own_part(table, owners):
+    """Return this program's tensor and row, its first block, and how many elements it has."""
+    tensor = tl.load(owners + tl.program_id(0))
+    row = table + tensor * WIDTH
     length = tl.load(row + PART_LENGTH)
     start = (tl.program_id(0) - tl.load(row + FIRST_PART)) * length
-    left = tl.minimum(tl.load(row + COUNT) - start, length)
+    return tensor, row, start // BLOCK, tl.minimum(tl.load(row + COUNT) - start, length)
+
+
+@triton.jit
+def _sum_part(address, block, left, MASKS: tl.constexpr, KIND: tl.constexpr):
+    """Return the sum of a part of a tensor, and that of its squares."""
     total, squares = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32)
-    block = start // BLOCK
     while left > 0:
         bits = blocks.load(address, block * BLOCK, left, KIND)
         values = blocks.weights_of(bits, KIND) if MASKS else blocks.widen(bits, KIND)
@@ -33,13 +39,6 @@ def _sum_part(address, row, MASKS: tl.constexpr, KIND: tl.constexpr):
         block += 1
         left -= BLOCK
     return tl.sum(total), tl.sum(squares)
-
-
-@triton.jit
-def _store_part(address, row, parts, KIND: tl.constexpr):
-    total, squares = _sum_part(address, row, True, KIND)
-    tl.store(parts + 2 * tl.program_id(0), total)
-    tl.store(parts + 2 * tl.program_id(0) + 1, squares)
 
 
 @triton.jit
@@ -56,23 +55,37 @@ def rms_of(parts, row):
 
 @triton.jit
 def sum_parts(table, owners, weights, parts, KIND: tl.constexpr):
-    tensor = tl.load(owners + tl.program_id(0))
-    _store_part(tl.load(weights + tensor), table + tensor * WIDTH, parts, KIND)
+    tensor, _, block, left = _own_part(table, owners)
+    total, squares = _sum_part(tl.load(weights + tensor), block, left, True, KIND)
+    tl.store(parts + 2 * tl.program_id(0), total)
+    tl.store(parts + 2 * tl.program_id(0) + 1, squares)
+
+
+@triton.jit(do_not_specialize=["width"])
+def measure_steps(table, owners, weights, kept, whole_counts, shares, width, KIND: tl.constexpr):
+    """`Weight.measure_step`, for one part. Each tensor has a row of `width` in `shares`."""
+    tensor, row, block, left = _own_part(table, owners)
+    weight, keep = tl.load(weights + tensor), tl.load(kept + tensor)
+    squares = tl.zeros((BLOCK,), tl.float32)
+    while left > 0:
+        step = blocks.widen(blocks.load(weight, block * BLOCK, left, KIND), KIND)
+        step -= blocks.widen(blocks.load(keep, block * BLOCK, left, KIND), KIND)
+        squares += tl.where(tl.abs(step) < float("inf"), step * step, 0.0)
+        block += 1
+        left -= BLOCK
+    place = tensor * width + tl.program_id(0) - tl.load(row + FIRST_PART)
+    tl.store(shares + place, tl.div_rn(tl.sum(squares), tl.load(whole_counts + tensor)))
 
 
 @triton.jit
-def inspect_gradients(
-    table, owners, means, sigmas, gradients, parts, overflow, max_ratio, KIND: tl.constexpr
-):
-    """Set `overflow` if a gradient is not finite, and sum the parts that a ceiling needs."""
-    tensor = tl.load(owners + tl.program_id(0))
-    row, gradient = table + tensor * WIDTH, tl.load(gradients + tensor)
+def inspect_gradients(table, owners, gradients, overflow, KIND: tl.constexpr):
+    """Set `overflow` if a gradient is not finite."""
+    tensor, _, block, left = _own_part(table, owners)
+    gradient = tl.load(gradients + tensor)
     if gradient != 0:
-        squares = _sum_part(gradient, row, False, KIND)[1]
+        squares = _sum_part(gradient, block, left, False, KIND)[1]
         if (squares < float("inf")) == 0:
             tl.store(overflow, float("inf"))  # Programs that race here store the same.
-    if (tl.load(sigmas + tensor) != 0) & (max_ratio > 0):
-        _store_part(tl.load(means + tensor), row, parts, KIND)
 
 
 @triton.jit(do_not_specialize_on_alignment=["overflow", "scale"])
@@ -80,17 +93,16 @@ def update_sigmas(
     table,
     owners,
     sigmas,
+    chosen,
     gradients,
-    parts,
     overflow,
     scale,
     beta,
     late_zeta,
     early_zeta,
-    max_ratio,
     KIND: tl.constexpr,
 ):
-    """σ becomes ζ·(σ + β·|g| / scale). A `max_ratio` of 0 is no ceiling."""
+    """`DeltaRule.update`: σ becomes ζ·(σ + β·|g| / scale)."""
     if tl.load(overflow) < float("inf"):
         tensor, row, first, left = blocks.own_block(table, owners)
         address, gradient = tl.load(sigmas + tensor), tl.load(gradients + tensor)
@@ -100,13 +112,15 @@ def update_sigmas(
         gain = tl.div_rn(tl.cast(beta, tl.float32), tl.load(scale))
         zeta = tl.where(tl.load(row + EARLY) != 0, early_zeta, late_zeta).to(tl.float32)
         grown = (sigma + tl.abs(blocks.widen(slope, KIND)) * gain) * zeta
-        if max_ratio > 0:
-            grown = tl.minimum(grown, tl.maximum(sigma * zeta, rms_of(parts, row) * max_ratio))
         bits = tl.where(blocks.is_padding(row, places), 0, grown.to(tl.int32, bitcast=True))
         if tl.load(row + SLOW) == 1:
             blocks.store(address, first, left, bits, tl.float32)
         else:
             tl.store(blocks.pointer(address, tl.float32) + places, bits, tl.arange(0, BLOCK) < left)
+        if first == 0:
+            drained = tl.load(chosen + tensor) * zeta
+            tl.debug_barrier()  # Every thread has read the old value.
+            tl.store(chosen + tensor, drained)
 
 
 @triton.jit

@@ -8,27 +8,27 @@ from torch.distributions import Distribution
 from typing_extensions import override
 
 from lightning_sdr._checks import check_choice, check_number
-from lightning_sdr.noise.chunks import Groups, GroupShape
 from lightning_sdr.noise.context import WeightContext
-from lightning_sdr.noise.distributions import checked_law
-from lightning_sdr.noise.rules.additive import AdditiveNoise
-from lightning_sdr.noise.weights import Weights
+from lightning_sdr.noise.epsilon import checked_law
+from lightning_sdr.noise.model.memory import wide
+from lightning_sdr.noise.rules.base import AdditiveNoise
 
-_EQUAL = 1e-4
-
-
-def _whole(weight: Tensor, context: WeightContext) -> GroupShape:
-    return 1, weight.numel(), 1, 1
+# A variance below this share of the mean square is rounding error: the weights are all equal.
+NO_SPREAD = 1e-4
 
 
-def _deviations(groups: Groups, flat: Tensor) -> Tensor:
-    """Each group's standard deviation, from two sums: a CPU's `std` takes thirty times as long."""
-    counts = groups.sizes(flat)
-    squared_sums = groups.sums(flat).square_()
-    squares = groups.sums(flat.square_())
-    about_mean = torch.addcdiv(squares, squared_sums, counts, value=-1)
+def _deviation(values: Tensor, axes: list[int]) -> Tensor:
+    """Return the standard deviation, from two sums: a CPU's `std` takes thirty times as long."""
+    values = values.to(wide(values.dtype))
+    total, squares = values.sum(axes), values.square().sum(axes)
+    count = values.numel() // total.numel()
+    about_mean = squares - total.square() / count
     # Equal weights have no spread to clip to, and would all become 0.
-    return torch.where(about_mean > _EQUAL * squares, about_mean / (counts - 1), torch.inf).sqrt_()
+    return torch.where(about_mean > NO_SPREAD * squares, about_mean / (count - 1), torch.inf).sqrt()
+
+
+def _largest_magnitude(values: Tensor, axes: list[int]) -> Tensor:
+    return torch.maximum(values.amax(axes), -values.amin(axes))
 
 
 class AnalogNoise(AdditiveNoise):
@@ -47,6 +47,7 @@ class AnalogNoise(AdditiveNoise):
 
     min_dims = 2
     remedy = "ratio"
+    _fixed = ("clip", "clip_per", "distribution")
 
     def __init__(
         self,
@@ -65,34 +66,21 @@ class AnalogNoise(AdditiveNoise):
 
     @override
     def sigma(self, weight: Tensor, context: WeightContext) -> Tensor:
-        return context.per_channel(weight.abs(), torch.amax).float() * self.ratio
-
-    @override
-    def sigma_all(self, weights: Weights) -> list[Tensor]:
-        def measure(groups: Groups, flat: Tensor) -> Tensor:
-            return groups.reduce(lambda run: run.amax([1, 3]), flat.abs_()).float().mul_(self.ratio)
-
-        return weights.per_channel(measure)
+        return context.per_channel(weight, _largest_magnitude).float() * self.ratio
 
     @override
     def after_step(self, weight: Tensor, context: WeightContext) -> Tensor | None:
-        AnalogNoise.after_step_all(self, Weights([weight], [context]))
+        if self.clip is not None:
+            if self.clip_per == "channel":
+                deviation = context.per_channel(weight, _deviation)
+            else:
+                deviation = _deviation(weight.flatten(), [0])
+            bound = (self.clip * deviation).to(weight.dtype)
+            weight.clamp_(-bound, bound)
         return None
 
     @override
-    def after_step_all(self, weights: Weights) -> None:
-        if (clip := self.clip) is None:
-            return
-
-        def measure(groups: Groups, flat: Tensor) -> Tensor:
-            return _deviations(groups, flat).mul_(clip).to(weights.dtype)
-
-        by_channel = self.clip_per == "channel"
-        bounds = weights.per_channel(measure) if by_channel else weights.per_group(_whole, measure)
-        torch._foreach_clamp_max_(weights.tensors, bounds)
-        torch._foreach_clamp_min_(weights.tensors, torch._foreach_neg(bounds))
-
-    @override
     def uses(self, hook: str) -> bool:
-        unused = hook == "after_step" and self.clip is None and self.batched
-        return super().uses(hook) and not unused
+        if hook == "after_step" and type(self).after_step is AnalogNoise.after_step:
+            return self.clip is not None
+        return super().uses(hook)

@@ -2,20 +2,15 @@
 
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager
-from typing import Literal
+from collections.abc import Iterable
+from typing import ClassVar, Literal
 
 from torch import Tensor
 from typing_extensions import override
 
-from lightning_sdr._errors import RefusalError
-from lightning_sdr._seeding import derive_seed, generator_states, seeded_global_generator
+from lightning_sdr._checks import check_not_reassigned
 from lightning_sdr.noise.context import Clock, Position, WeightContext
-from lightning_sdr.noise.weights import Weights
-
-Gradients = Sequence[Tensor | None]
-_HOOKS = ("perturb", "deploy", "update", "correct_gradient", "after_step", "sigma")
+from lightning_sdr.noise.epsilon import Law, add_noise
 
 
 class NoiseRule(ABC):
@@ -28,19 +23,18 @@ class NoiseRule(ABC):
                 return weight * (1 + 0.1 * torch.randn_like(weight))
 
     Every method runs without gradients. Keep whatever changes in `context.state`, not on the rule.
-    The engine calls each method's `_all` form, which a shipped rule does on many tensors at once.
 
     Attributes:
         min_dims: Tensors of fewer dimensions are left alone.
         reach: What one weight's treatment depends on: its "element", its output "channel", its
-            tensor's "rms" or the whole "tensor". Under FSDP2 the first two spare an all-gather,
-            and their state must have the weight's shape.
+            tensor's "rms" or the whole "tensor". Under FSDP2 the first three spare an all-gather,
+            and their state must have the weight's shape or be a scalar.
         updates_per_epoch: The default cadence of `update`; None is every optimiser step.
         drains: Whether the noise is meant to die away as the run goes on.
-        distorts_statistics: Whether BatchNorm's statistics need some noise-free batches at the end.
+        distorts_statistics: Whether the noise lasts, and so widens BatchNorm's statistics.
         spares_padding: Whether an embedding's padding row is put back after `perturb`.
-        stores_sigma: Whether `context.state["sigma"]` is σ, in the weight's shape.
-        batched: Whether all of it is shipped code, which makes the same draw when asked again.
+        stores_sigma: Whether `context.state["sigma"]` is σ, in the weight's shape. `update` then
+            also gets a missing gradient, as zeros.
         remedy: What to lower when the noise swamps the weights.
     """
 
@@ -51,17 +45,14 @@ class NoiseRule(ABC):
     distorts_statistics: bool = True
     spares_padding: bool = True
     stores_sigma: bool = False
-    batched: bool = False
     remedy: str = "the rule's strength"
+    # The arguments from which the constructor or the kernels derive other things.
+    _fixed: ClassVar[tuple[str, ...]] = ()
 
-    def __init_subclass__(cls) -> None:
-        """A subclass that changes a method for one tensor must not inherit its batched form."""
-        super().__init_subclass__()
-        for hook in _HOOKS:
-            home = next(base for base in cls.__mro__ if f"{hook}_all" in vars(base))
-            if getattr(cls, hook) is not getattr(home, hook):
-                setattr(cls, f"{hook}_all", getattr(NoiseRule, f"{hook}_all"))
-                cls.batched = False
+    @override
+    def __setattr__(self, name: str, value: object) -> None:
+        check_not_reassigned(self, name, self._fixed)
+        super().__setattr__(name, value)
 
     @abstractmethod
     def perturb(self, weight: Tensor, context: WeightContext) -> Tensor | None:
@@ -73,6 +64,10 @@ class NoiseRule(ABC):
     def initial_state(self, weight: Tensor, context: WeightContext) -> dict[str, Tensor]:
         """Return the first `context.state`. Random numbers are the same on every process."""
         return {}
+
+    def complete_state(self, state: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Add what a first or a loaded state lacks, as one from an older release may."""
+        return state
 
     def update(self, weight: Tensor, gradient: Tensor, context: WeightContext) -> None:
         """React to a step's unscaled, unclipped gradient. One that is not finite is skipped."""
@@ -90,6 +85,10 @@ class NoiseRule(ABC):
         """Return the weight that will ship, or change it in place. Evaluation then runs at it."""
         return None
 
+    def already_deployed(self, weights: Iterable[tuple[Tensor, WeightContext]]) -> set[str]:
+        """Name the weights that hold what will ship, which `deploy` must not change again."""
+        return set()
+
     def sigma(self, weight: Tensor, context: WeightContext) -> Tensor | None:
         """Return the noise's standard deviation, broadcastable to `weight`, for the logs."""
         return None
@@ -106,9 +105,9 @@ class NoiseRule(ABC):
         """Return figures to log."""
         return {}
 
-    def drained_below(self, clock: Clock) -> float | None:
-        """Return the `noise_to_weight` above which the noise counts as lasting after all."""
-        return None
+    def follows_steps(self) -> bool:
+        """If so, `context.state["squared_step"]` is set to the mean square of each step."""
+        return False
 
     def draws_as_deployed(self, clock: Clock) -> bool:
         """If not, this step's batches stay out of BatchNorm's statistics."""
@@ -122,39 +121,6 @@ class NoiseRule(ABC):
         """Whether the engine has to call that optional method."""
         return getattr(type(self), hook) is not getattr(NoiseRule, hook)
 
-    def perturb_all(self, weights: Weights) -> None:
-        for weight, context in _present(weights):
-            seed = derive_seed(context.clock.draw, context.name)
-            with seeded_global_generator(seed, weight.device):
-                before = generator_states(weight.device)
-                _write(weight, self.perturb(weight, context), context)
-                context.is_random = generator_states(weight.device) != before
-
-    def deploy_all(self, weights: Weights) -> None:
-        for weight, context in _present(weights):
-            # From the name alone, so that what is evaluated is what ships.
-            with seeded_global_generator(derive_seed("deploy", context.name), weight.device):
-                _write(weight, self.deploy(weight, context), context)
-
-    def update_all(self, weights: Weights, gradients: Gradients, scale: float | Tensor) -> None:
-        for (weight, context), gradient in zip(weights, gradients, strict=True):
-            if gradient is not None and weight.numel():
-                with seeded_for_all_processes("update", weight, context):
-                    self.update(weight.detach(), gradient / scale, context)
-
-    def correct_gradient_all(self, weights: Weights, gradients: Gradients) -> None:
-        for (weight, context), gradient in zip(weights, gradients, strict=True):
-            if gradient is not None and weight.numel():
-                self.correct_gradient(weight.detach(), gradient, context)
-
-    def after_step_all(self, weights: Weights) -> None:
-        for weight, context in _present(weights):
-            with seeded_for_all_processes("after step", weight, context):
-                _write(weight, self.after_step(weight, context), context)
-
-    def sigma_all(self, weights: Weights) -> Sequence[Tensor | None]:
-        return [self.sigma(w, context) if w.numel() else w.float() for w, context in weights]
-
     @override
     def __repr__(self) -> str:
         names = inspect.signature(type(self)).parameters
@@ -162,27 +128,17 @@ class NoiseRule(ABC):
         return f"{type(self).__name__}({', '.join(shown)})"
 
 
-def _present(weights: Weights) -> Iterator[tuple[Tensor, WeightContext]]:
-    """FSDP2 may leave a process an empty shard."""
-    return ((weight.detach(), context) for weight, context in weights if weight.numel())
+class AdditiveNoise(NoiseRule):
+    """A rule whose draw is μ + σ·ε. A subclass says what σ is."""
 
+    distribution: Law
 
-def seeded_for_all_processes(
-    purpose: str, weight: Tensor, context: WeightContext
-) -> AbstractContextManager[None]:
-    """What lasts beyond a draw must come out the same on every process."""
-    seed = derive_seed(context.clock.seed, purpose, context.name, context.clock.step)
-    return seeded_global_generator(seed, weight.device)
+    @override
+    @abstractmethod
+    def sigma(self, weight: Tensor, context: WeightContext) -> Tensor:
+        """Return the σ to draw with, broadcastable to `weight`."""
 
-
-def _write(weight: Tensor, result: object, context: WeightContext) -> None:
-    """Take over what a rule's method returned."""
-    if result is None or result is weight:
-        return
-    if not isinstance(result, Tensor) or result.shape != weight.shape:
-        got = f"shape {tuple(result.shape)}" if isinstance(result, Tensor) else repr(result)
-        raise RefusalError(
-            f"The rule must return a tensor of shape {tuple(weight.shape)} for {context.name!r}, "
-            f"or None after changing it in place; got {got}."
-        )
-    weight.copy_(result)
+    @override
+    def perturb(self, weight: Tensor, context: WeightContext) -> Tensor | None:
+        add_noise(weight, self.sigma(weight, context), self.distribution, context)
+        return None

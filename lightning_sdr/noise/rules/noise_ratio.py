@@ -2,7 +2,8 @@
 
 import math
 import warnings
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor
 from typing_extensions import override
@@ -10,34 +11,19 @@ from typing_extensions import override
 from lightning_sdr._checks import check_integer, check_number
 from lightning_sdr._errors import RefusalError
 from lightning_sdr.noise.context import Clock, Position, WeightContext
-from lightning_sdr.noise.rules.base import Gradients
-from lightning_sdr.noise.rules.delta import DeltaRule, PaperArguments
+from lightning_sdr.noise.rules.delta import DeltaRule
 from lightning_sdr.noise.rules.relative import risen
-from lightning_sdr.noise.weights import Weights
 
 
-@dataclass(kw_only=True, eq=False, repr=False)
-class SdrArguments(PaperArguments):
-    """The paper's arguments, and the two that make its noise last.
-
-    Args:
-        noise_ratio: Makes the noise last. In each tensor of two or more dimensions, σ is this
-            multiple of rms μ.
-        ramp_epochs: Epochs over which the ratio rises from a tenth of `noise_ratio`.
-    """
-
-    noise_ratio: float | None = None
-    ramp_epochs: int = 0
-
-    def make_rule(self) -> DeltaRule:
-        paper = {field.name: getattr(self, field.name) for field in fields(PaperArguments)}
-        epochs = check_integer("ramp_epochs", self.ramp_epochs, 0)
-        if self.noise_ratio is not None:
-            ratio = check_number("noise_ratio", self.noise_ratio, 0, open_low=True)
-            return NoiseRatio(**paper, ratio=ratio, ramp_epochs=epochs)
-        if epochs:
-            raise RefusalError(f"ramp_epochs={epochs} needs a noise_ratio to rise to.")
-        return DeltaRule(**paper)
+def sdr_rule(noise_ratio: float | None = None, ramp_epochs: int = 0, **paper: Any) -> DeltaRule:
+    """Make the rule that the arguments of `StochasticDeltaRule` or `WeightNoise` describe."""
+    epochs = check_integer("ramp_epochs", ramp_epochs, 0)
+    if noise_ratio is not None:
+        ratio = check_number("noise_ratio", noise_ratio, 0, open_low=True)
+        return NoiseRatio(**paper, ratio=ratio, ramp_epochs=epochs)
+    if epochs:
+        raise RefusalError(f"ramp_epochs={epochs} needs a noise_ratio to rise to.")
+    return DeltaRule(**paper)
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -59,14 +45,15 @@ class NoiseRatio(DeltaRule):
         return super().initial_state(weight, context) if weight.dim() < 2 else {}
 
     @override
-    def sigma_all(self, weights: Weights) -> list[Tensor]:
-        pairs = zip(weights.contexts, weights.rms(self.ratio_at(weights.clock)), strict=True)
-        return [context.state.get("sigma", relative) for context, relative in pairs]
+    def sigma(self, weight: Tensor, context: WeightContext) -> Tensor:
+        if context.state:
+            return super().sigma(weight, context)
+        return context.rms(weight) * self.ratio_at(context.clock)
 
     @override
-    def update_all(self, weights: Weights, gradients: Gradients, scale: float | Tensor) -> None:
-        if own := tuple(at for at, context in enumerate(weights.contexts) if context.state):
-            super().update_all(weights.only(own), [gradients[at] for at in own], scale)
+    def update(self, weight: Tensor, gradient: Tensor, context: WeightContext) -> None:
+        if context.state:
+            super().update(weight, gradient, context)
 
     @override
     def begin(self, position: Position) -> None:

@@ -1,10 +1,8 @@
 """Noise in proportion to the weights' size."""
 
 import math
-from functools import partial
 from typing import Literal
 
-import torch
 from torch import Tensor
 from torch.distributions import Distribution
 from typing_extensions import override
@@ -12,9 +10,9 @@ from typing_extensions import override
 from lightning_sdr._checks import check_choice, check_number
 from lightning_sdr._errors import RefusalError
 from lightning_sdr.noise.context import Clock, Position, WeightContext
-from lightning_sdr.noise.distributions import checked_law
-from lightning_sdr.noise.rules.additive import AdditiveNoise
-from lightning_sdr.noise.weights import Weights, wide
+from lightning_sdr.noise.epsilon import checked_law
+from lightning_sdr.noise.model.memory import norm
+from lightning_sdr.noise.rules.base import AdditiveNoise
 
 _RAMP_START = 0.1
 
@@ -24,9 +22,9 @@ def risen(share: float) -> float:
     return 1.0 if share >= 1 else 1 - (1 - _RAMP_START) * (1 + math.cos(math.pi * share)) / 2
 
 
-def _rms(values: Tensor, axes: list[int] | None) -> Tensor:
-    norm: Tensor = torch.linalg.vector_norm(values, dim=axes, dtype=wide(values.dtype))
-    return norm.float().div_(math.sqrt(values.numel() / norm.numel()))
+def _rms(values: Tensor, axes: list[int]) -> Tensor:
+    norms = norm(values, axes).float()
+    return norms / math.sqrt(values.numel() / norms.numel())
 
 
 class RelativeNoise(AdditiveNoise):
@@ -41,6 +39,7 @@ class RelativeNoise(AdditiveNoise):
 
     min_dims = 2
     remedy = "ratio"
+    _fixed = ("per", "ramp", "distribution")
 
     def __init__(
         self,
@@ -71,17 +70,8 @@ class RelativeNoise(AdditiveNoise):
 
     @override
     def sigma(self, weight: Tensor, context: WeightContext) -> Tensor:
-        rms = context.per_channel(weight, _rms) if self.per == "channel" else _rms(weight, None)
+        rms = context.per_channel(weight, _rms) if self.per == "channel" else context.rms(weight)
         return rms * self.ratio_at(context.clock)
-
-    @override
-    def sigma_all(self, weights: Weights) -> list[Tensor]:
-        ratio = self.ratio_at(weights.clock)
-        if self.per == "tensor":
-            return weights.rms(ratio)
-        return weights.per_channel(
-            lambda groups, flat: groups.reduce(partial(_rms, axes=[1, 3]), flat).mul_(ratio)
-        )
 
     @override
     def figures(self, clock: Clock) -> dict[str, float]:

@@ -1,22 +1,18 @@
 """Training at rounded weights."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from numbers import Integral
 from typing import Literal
 
-import torch
 from torch import Tensor
 from typing_extensions import override
 
 from lightning_sdr._checks import check_choice, check_integer
 from lightning_sdr._errors import RefusalError
 from lightning_sdr._names import some_names
-from lightning_sdr.noise.chunks import GroupShape
 from lightning_sdr.noise.context import Clock, WeightContext
-from lightning_sdr.noise.grids import GRIDS, Levels
-from lightning_sdr.noise.memory import is_real
-from lightning_sdr.noise.rules.base import Gradients, NoiseRule
-from lightning_sdr.noise.weights import Weights
+from lightning_sdr.noise.rules.base import NoiseRule
+from lightning_sdr.noise.rules.grids import GRIDS, Levels
 
 _MOST_TURNS = 64
 _LARGEST_GROUP = 2**20
@@ -37,7 +33,15 @@ class Rounding(NoiseRule):
 
     distorts_statistics = False
     spares_padding = False
-    batched = True
+    _fixed = (
+        "bits",
+        "group_size",
+        "grid",
+        "deploy_bits",
+        "scale_gradient",
+        "quantizer",
+        "min_dims",
+    )
 
     def __init__(
         self,
@@ -85,7 +89,6 @@ class Rounding(NoiseRule):
         self.quantizer = quantizer
         self.min_dims = check_integer("min_dims", min_dims, 1, 8)
         self.reach = "channel" if quantizer is None else "tensor"
-        self.batched &= quantizer is None
 
     def bits_at(self, clock: Clock) -> int:
         return self.widths[(clock.step - clock.repeats) % len(self.widths)]
@@ -103,35 +106,31 @@ class Rounding(NoiseRule):
     def grouped(self, weight: Tensor, context: WeightContext) -> Tensor:
         return weight.reshape(context.layout.groups(weight.shape, self.group_size))
 
-    def recognise(self, pairs: Sequence[tuple[Tensor, WeightContext]]) -> list[Levels | None]:
-        """Return the levels of each weight that is rounded already, and must not be again."""
-        if self.deploy_bits is None or not all(is_real(weight) for weight, _ in pairs):
-            return [None] * len(pairs)
-        groups = [self.grouped(*pair) for pair in pairs]
-        found = [GRIDS[self.grid].recognise(group, self.deploy_bits) for group in groups]
-        # A group of one weight always looks rounded, so such a tensor follows the others.
-        telling = [f for f, g in zip(found, groups, strict=True) if g.shape[1] > 1 and g.any()]
-        trusted = bool(telling) and all(telling)
-        return [
-            f if trusted or g.shape[1] > 1 else None for f, g in zip(found, groups, strict=True)
-        ]
+    def levels(self, weight: Tensor, context: WeightContext, *, rounded: bool) -> Levels:
+        """Return the integers and scales that will ship, of a weight that is `rounded` or exact."""
+        grid, groups, bits = GRIDS[self.grid], self.grouped(weight, context), self.deploy_bits or 0
+        return (rounded and grid.recognise(groups, bits)) or grid.levels(groups, bits)
 
-    def _group_shape(self, weight: Tensor, context: WeightContext) -> GroupShape:
-        return (*context.layout.groups(weight.shape, self.group_size), 1)
+    @override
+    def already_deployed(self, weights: Iterable[tuple[Tensor, WeightContext]]) -> set[str]:
+        if self.deploy_bits is None:
+            return set()
+        in_groups: set[str] = set()
+        alone: set[str] = set()
+        evidence = []
+        for weight, context in weights:
+            groups = self.grouped(weight, context)
+            fits = GRIDS[self.grid].recognise(groups, self.deploy_bits) is not None
+            if fits:
+                (in_groups if groups.shape[1] > 1 else alone).add(context.name)
+            if groups.shape[1] > 1 and groups.any():
+                evidence.append(fits)
+        # A group of one weight always looks rounded, so such a tensor follows the others.
+        return in_groups | alone if evidence and all(evidence) else in_groups
 
     def _rounded(self, weight: Tensor, context: WeightContext, bits: int) -> Tensor:
         levels = GRIDS[self.grid].levels(self.grouped(weight, context), bits)
-        return levels.values().view(weight.shape).to(weight.dtype)
-
-    def _round_all(self, weights: Weights, bits: int) -> None:
-        grid = GRIDS[self.grid]
-        for chunk in weights.grouped(self._group_shape):
-            with chunk.editing(weights.tensors, grid.dtype(weights.dtype)) as flat:
-                scales, inverse = grid.scales(largest := grid.largest(chunk.groups, flat), bits)
-                chunk.memo = (largest, inverse) if self.scale_gradient else ()
-                grid.nearest_(chunk.groups.apply_(torch._foreach_mul_, flat, inverse), bits)
-                # Stored integers have no −0.
-                chunk.groups.apply_(torch._foreach_mul_, flat, scales).add_(0.0)
+        return levels.values().reshape(weight.shape)
 
     @override
     def perturb(self, weight: Tensor, context: WeightContext) -> Tensor | None:
@@ -141,56 +140,29 @@ class Rounding(NoiseRule):
         return None
 
     @override
-    def perturb_all(self, weights: Weights) -> None:
-        if self.quantizer is not None:
-            super().perturb_all(weights)  # Seeded, for stochastic rounding.
-        else:
-            self._round_all(weights, self.bits_at(weights.clock))
-
-    @override
     def deploy(self, weight: Tensor, context: WeightContext) -> Tensor | None:
         if self.deploy_bits is None:
             return self.perturb(weight, context)
-        Rounding.deploy_all(self, Weights([weight], [context]))
+        weight.copy_(self._rounded(weight, context, self.deploy_bits))
         return None
 
     @override
-    def deploy_all(self, weights: Weights) -> None:
-        if self.deploy_bits is None:
-            super().deploy_all(weights)
-            return
-        pairs = [(weight, context) for weight, context in weights if weight.numel()]
-        exact = [pair for pair, done in zip(pairs, self.recognise(pairs), strict=True) if not done]
-        if exact:
-            self._round_all(Weights([w for w, _ in exact], [c for _, c in exact]), self.deploy_bits)
-
-    @override
     def correct_gradient(self, weight: Tensor, gradient: Tensor, context: WeightContext) -> None:
-        Rounding.correct_gradient_all(self, Weights([weight], [context]), [gradient])
-
-    @override
-    def correct_gradient_all(self, weights: Weights, gradients: Gradients) -> None:
         """The rounded weight is s·q. With q passed straight through, ∂/∂s is q − w/s.
 
         That goes to the weights of largest magnitude, from which s follows, in equal shares.
         """
-        grid, bits = GRIDS[self.grid], self.bits_at(weights.clock)
-        pairs = zip(gradients, weights.tensors, strict=True)
-        slopes = [torch.zeros_like(weight) if given is None else given for given, weight in pairs]
-        for chunk in weights.grouped(self._group_shape):
-            flat, groups = chunk.gather(weights.tensors, grid.dtype(weights.dtype)), chunk.groups
-            if not chunk.memo:
-                chunk.memo = (it := grid.largest(groups, flat)), grid.scales(it, bits)[1]
-            (largest, inverse), chunk.memo = chunk.memo, ()
-            is_largest = groups.apply_(torch._foreach_sub_, flat.abs(), largest.abs()).eq_(0)
-            ties = groups.sums(is_largest).clamp_(min=1)
-            scaled = groups.apply_(torch._foreach_mul_, flat, inverse)
-            error = grid.nearest_(scaled.clone(), bits).sub_(scaled)
-            signs = is_largest.copysign_(scaled)
-            with chunk.editing(slopes, flat.dtype) as slope:
-                shares = groups.sums(error.mul_(slope)).div_(ties)
-                groups.apply_(torch._foreach_mul_, signs, shares)
-                slope.add_(signs, alpha=1 / grid.span(bits))
+        grid, bits = GRIDS[self.grid], self.bits_at(context.clock)
+        groups = self.grouped(weight, context).to(grid.dtype(weight.dtype))
+        largest = grid.largest(groups)
+        scaled = groups * grid.scales(largest, bits)[1]
+        error = grid.nearest_(scaled.clone(), bits).sub_(scaled)
+        by_scale = error.mul_(self.grouped(gradient, context)).sum(1, keepdim=True)
+        # As floats, since a comparison that returns booleans is not vectorised on a CPU.
+        is_largest = groups.abs().sub_(largest.abs()).eq_(0)
+        shares = by_scale / is_largest.sum(1, keepdim=True).clamp_(min=1)
+        correction = is_largest.copysign_(scaled).mul_(shares).reshape(gradient.shape)
+        gradient.add_(correction, alpha=1 / grid.span(bits))
 
     @override
     def uses(self, hook: str) -> bool:

@@ -66,16 +66,23 @@ def shard_groups(tensor: Tensor) -> tuple[ProcessGroup, ...]:
 
 def sum_over(groups: tuple[ProcessGroup, ...], value: Tensor) -> Tensor:
     for group in groups:
-        # With CPU offload the shards are on the CPU, which NCCL cannot reduce.
-        on_gpu = value.is_cpu and torch.distributed.get_backend(group) == "nccl"
-        summed = value.cuda() if on_gpu else value
+        # NCCL cannot reduce a flag or an offloaded shard, which lie on the CPU.
+        served = [device.type for device in group._device_types]
+        summed = value if value.device.type in served else value.to(served[0])
         torch.distributed.all_reduce(summed, group=group)
         value = summed.to(value.device)
     return value
 
 
+def sum_each(tensors: list[tuple[tuple[ProcessGroup, ...], Tensor]]) -> None:
+    """Sum small tensors of one shape in place over their groups, in one message for each."""
+    for groups in dict.fromkeys(groups for groups, _ in tensors if groups):
+        alike = [tensor for own, tensor in tensors if own == groups]
+        torch._foreach_copy_(alike, sum_over(groups, torch.stack(alike)).unbind())
+
+
 def any_process(groups: tuple[ProcessGroup, ...], flag: bool) -> bool:
-    return bool(sum_over(groups, torch.tensor(int(flag)))) if groups else flag
+    return bool(sum_over(groups, torch.tensor(int(flag), device="cpu"))) if groups else flag
 
 
 def split_axes(tensor: Tensor) -> set[int]:
@@ -83,3 +90,8 @@ def split_axes(tensor: Tensor) -> set[int]:
     if not isinstance(tensor, DTensor):
         return set()
     return {getattr(place, "dim", 0) for place in tensor.placements if not place.is_replicate()}
+
+
+def whole_copy(tensor: Tensor) -> Tensor:
+    """Return all of a tensor as a checkpoint stores it: contiguous, and on the CPU."""
+    return gathered(tensor.detach()).to("cpu", copy=True, memory_format=torch.contiguous_format)

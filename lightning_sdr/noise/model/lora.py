@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from lightning_sdr._errors import RefusalError
 from lightning_sdr._names import is_a
-from lightning_sdr.noise import shards
+from lightning_sdr.noise.model import shards
 
 
 def adapters(model: nn.Module) -> tuple[dict[int, nn.Module], set[int]]:

@@ -19,24 +19,26 @@ def running_norms(model: nn.Module) -> list[_NormBase]:
 
 
 @contextmanager
-def remeasuring(layers: Sequence[_NormBase]) -> Iterator[None]:
+def remeasuring(layers: Sequence[_NormBase]) -> Iterator[dict[_NormBase, int]]:
     """Make the statistics of `layers` the plain average over the forward passes inside.
 
-    A layer that never runs keeps its old ones, and after an error all do.
+    It yields each layer's count of those. One that never runs keeps its old statistics, and after
+    an error all do.
     """
     before = [(m.training, m.momentum, [b.clone() for b in m.buffers(False)]) for m in layers]
     passes = dict.fromkeys(layers, 0)
 
     def average(layer: _NormBase, _: object) -> None:
         # Not `momentum=None`, which InstanceNorm takes for 0.
-        passes[layer] += 1
-        layer.momentum = 1 / passes[layer]
+        if layer.training:
+            passes[layer] += 1
+            layer.momentum = 1 / passes[layer]
 
     handles = [layer.train().register_forward_pre_hook(average) for layer in layers]
     try:
-        yield
+        yield passes
     except BaseException:
-        passes = dict.fromkeys(layers, 0)
+        passes.update(dict.fromkeys(layers, 0))
         raise
     finally:
         for layer, handle, (training, momentum, old) in zip(layers, handles, before, strict=True):
@@ -44,7 +46,7 @@ def remeasuring(layers: Sequence[_NormBase]) -> Iterator[None]:
             layer.training, layer.momentum = training, momentum
             for buffer, value in zip(layer.buffers(False), old, strict=True):
                 if not passes[layer] or buffer is layer.num_batches_tracked:
-                    buffer.copy_(value)
+                    buffer.data.copy_(value)
 
 
 def refresh_batch_norm(

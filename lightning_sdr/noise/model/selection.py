@@ -5,15 +5,14 @@ from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
-from torch.distributed import ProcessGroup
 from torch.nn.parameter import is_lazy
 from torch.optim.swa_utils import AveragedModel
 
 from lightning_sdr._errors import RefusalError
 from lightning_sdr._names import as_globs, is_a, matching, plain_name, some_names
-from lightning_sdr.noise import lora, shards
 from lightning_sdr.noise.context import Clock, WeightContext
-from lightning_sdr.noise.layout import layout_of
+from lightning_sdr.noise.model import lora, shards
+from lightning_sdr.noise.model.layout import layout_of
 from lightning_sdr.noise.rules.base import NoiseRule
 
 Globs = str | Sequence[str] | None
@@ -26,9 +25,8 @@ class Slot:
     Attributes:
         started: Whether `context.state` has been made or loaded.
         on_shards: Whether that state is this process's part alone.
-        wanders: It is an RNN's, which cuDNN's `flatten_parameters` moves at every call.
-        ships_changed: It was trained for a rule's deployed values, and freezing does not end that.
-        owners: For each optimiser that steps only some of the parameters, whether it steps this.
+        in_rnn: cuDNN's `flatten_parameters` gives it new memory at every call.
+        was_rounded: It was trained for a rule's deployed values, so freezing does not deselect it.
         adapter: The LoRA layer whose base it is, under `merge_lora`.
         observed: A quantisation observer reads it, and would record the draw.
     """
@@ -39,9 +37,8 @@ class Slot:
     padding_row: int | None = None
     started: bool = False
     on_shards: bool = False
-    wanders: bool = False
-    ships_changed: bool = False
-    owners: tuple[bool, ...] = ()
+    in_rnn: bool = False
+    was_rounded: bool = False
     adapter: nn.Module | None = None
     observed: bool = False
 
@@ -49,13 +46,11 @@ class Slot:
     def name(self) -> str:
         return self.context.name
 
-    def state_tensor(self, key: str) -> Tensor | None:
-        value = self.context.state.get(key)
-        return (
-            value
-            if value is None or not self.on_shards
-            else shards.sharded_like(value, self.parameter)
-        )
+    def state_tensor(self, key: str) -> Tensor:
+        """Return a tensor of the rule's state, sharded like the parameter if it is a part."""
+        value = self.context.state[key]
+        is_part = self.on_shards and value.dim() > 0
+        return shards.sharded_like(value, self.parameter) if is_part else value
 
 
 def unwrapped(model: nn.Module) -> nn.Module:
@@ -68,16 +63,7 @@ def unwrapped(model: nn.Module) -> nn.Module:
     return model if inner is None else unwrapped(inner)
 
 
-def replicas_of(wrapped: object) -> ProcessGroup | None:
-    """Return DDP's processes, unless `Join` lets them take unequal numbers of steps."""
-    inner = getattr(wrapped, "_forward_module", wrapped)  # Fabric's.
-    in_step = (
-        isinstance(inner, nn.parallel.DistributedDataParallel) and not inner._join_config.enable
-    )
-    return getattr(inner, "process_group", None) if in_step else None
-
-
-def _all_parameters(model: nn.Module, clock: Clock) -> list[Slot]:
+def all_parameters(model: nn.Module, clock: Clock) -> list[Slot]:
     slots: dict[int, Slot] = {}
     averages: tuple[str, ...] = ()
     for path, module in model.named_modules(remove_duplicate=False):
@@ -101,7 +87,7 @@ def _all_parameters(model: nn.Module, clock: Clock) -> list[Slot]:
                 id(parameter), Slot(parameter, WeightContext(names[0], shape, clock))
             )
             slot.names += names
-            slot.wanders |= isinstance(module, nn.RNNBase)
+            slot.in_rnn |= isinstance(module, nn.RNNBase)
             slot.observed |= any(map(_observes_weights, module.named_children()))
             slot.context.layout = layout_of(module, path, shape)
             if unpruned == "weight" and isinstance(module, nn.Embedding | nn.EmbeddingBag):
@@ -111,7 +97,7 @@ def _all_parameters(model: nn.Module, clock: Clock) -> list[Slot]:
 
 def input_widths(model: nn.Module) -> dict[str, int]:
     """Count the input channels of each matrix and kernel, which a group size must divide."""
-    slots = [s for s in _all_parameters(model, Clock(0)) if s.parameter.is_floating_point()]
+    slots = [s for s in all_parameters(model, Clock(0)) if s.parameter.is_floating_point()]
     contexts = [slot.context for slot in slots if len(slot.context.shape) > 1]
     return {context.name: context.layout.inputs(context.shape) for context in contexts}
 
@@ -137,7 +123,7 @@ class Selection:
         self.frozen, self.merge_lora = bool(frozen), bool(merge_lora)
 
     def _is_wanted(self, slot: Slot) -> bool:
-        also = self.frozen or slot.ships_changed or slot.adapter is not None
+        also = self.frozen or slot.was_rounded or slot.adapter is not None
         return slot.parameter.requires_grad or also
 
     def is_active(self, slot: Slot) -> bool:
@@ -150,7 +136,7 @@ class Selection:
         return wanted and dense and parameter.numel() > 0 and parameter.dim() >= self.rule.min_dims
 
     def _matches(self, model: nn.Module, clock: Clock, *, required: bool) -> list[Slot]:
-        slots = _all_parameters(model, clock)
+        slots = all_parameters(model, clock)
         names = [name for slot in slots for name in slot.names]
         if self.merge_lora:
             layers, adapters_own = lora.adapters(model)
@@ -192,8 +178,7 @@ class Selection:
         by_name = {slot.name: slot for slot in previous}
         for slot in slots:
             if old := by_identity.get(id(slot.parameter), by_name.get(slot.name)):
-                slot.context.early, slot.ships_changed = old.context.early, old.ships_changed
-                slot.owners = old.owners
+                slot.context.early, slot.was_rounded = old.context.early, old.was_rounded
                 if old.context.shape == slot.context.shape or not old.context.shape:
                     slot.context.state = old.context.state
                     slot.started, slot.on_shards = old.started, old.on_shards

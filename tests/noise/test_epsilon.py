@@ -5,13 +5,20 @@ import pytest
 import torch
 from scipy import stats
 from torch import nn
+from torch.distributions import Laplace
 
 from lightning_sdr import AbsoluteNoise, WeightNoise
-from lightning_sdr.noise import chunks, streams
-from lightning_sdr.noise.distributions import quantiles
+from lightning_sdr.noise import epsilon
+from lightning_sdr.noise.epsilon import quantiles
 from tests.helpers import assert_same
 from tests.noise.support import LAWS, draw, epsilons
 from tests.rules import RULES
+
+# What 0.1.0 drew in the test that reads it.
+RELEASED = {
+    "gaussian": [0.338809, 0.545781, -0.624873, 0.165314, 0.594655, 1.058348],
+    "Laplace": [0.149364, 0.047314, 0.301058, -0.255266, -0.005527, -0.197863],
+}
 
 
 @pytest.mark.parametrize(("name", "law"), LAWS[:5])
@@ -25,7 +32,7 @@ def test_the_table_holds_the_laws_quantiles_with_exact_moments(name, law):
 def test_the_integers_are_splitmix64s():
     counters = np.uint64(1234567) + np.arange(1, 4, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
     published = [6457827717110365317, 3203168211198807973, 9817491932198370423]
-    assert streams.mix(counters, counters.copy()).tolist() == published
+    assert epsilon.mix(counters).tolist() == published
 
 
 def test_gaussian_moments_and_tails():
@@ -64,7 +71,7 @@ def test_noise_depends_on_the_name_not_on_company_order_or_scratch(name, scratch
         return draw(model, WeightNoise(model, rule=RULES[name], seed=5, **options))
 
     expected = drawn("abc")
-    monkeypatch.setattr(chunks, "_CPU_SCRATCH", scratch)
+    monkeypatch.setattr(epsilon, "_CPU_PIECE", scratch)
     assert_same(drawn("cba"), expected)
     assert torch.equal(drawn("abc", include="b")["b"], expected["b"])
     assert torch.equal(drawn("ac")["c"], expected["c"])
@@ -77,8 +84,17 @@ def test_noise_does_not_depend_on_the_memory_format():
     assert_same(draw(model, WeightNoise(model)), expected)
 
 
-@pytest.mark.parametrize(("name", "law"), LAWS[:5])
-def test_the_accelerators_way_of_drawing_has_the_same_law(name, law, monkeypatch):
-    monkeypatch.setattr("lightning_sdr.noise.streams.is_on_host", lambda _: False)
-    drawn = epsilons(name, 50_000).double()
-    assert stats.kstest(drawn * law.std() + law.mean(), law.cdf).pvalue > 0.001
+@pytest.mark.parametrize("law", ["gaussian", "gamma"])
+@pytest.mark.parametrize(("counter", "count"), [(0, 1), (2**63 + 5, 1001), (2**64 - 1, 64)])
+def test_an_accelerators_way_gives_the_same_values(law, counter, count):
+    on_device = epsilon.by_torch(law, counter, count, torch.device("cpu"))
+    assert torch.equal(on_device, epsilon.by_numpy(law, counter, count))
+
+
+def test_a_seed_gives_the_epsilon_that_it_gave_in_every_release():
+    model = nn.ParameterDict({"long": torch.zeros(300_001), "rows": torch.zeros(700, 301)})
+    for law, expected in RELEASED.items():
+        rule = AbsoluteNoise(1.0, distribution=Laplace(0.0, 1.0) if law == "Laplace" else law)
+        drawn = draw(model, WeightNoise(model, rule=rule, seed=7))
+        found = [drawn[name].flatten()[at].item() for name in model for at in (0, 140_003, -1)]
+        assert found == pytest.approx(expected, abs=1e-6)

@@ -10,11 +10,9 @@ import torch
 from torch import Tensor
 from typing_extensions import override
 
-from lightning_sdr.noise.chunks import Groups
-from lightning_sdr.noise.memory import is_on_host
-
 _HALF_MAX = torch.finfo(torch.float16).max
 _GROUPS_TRIED_FIRST = 16
+_MERGING_ERROR = 2e-6
 
 
 class Levels(NamedTuple):
@@ -38,7 +36,7 @@ class Grid(ABC):
         """The dtype in which weights of that dtype are rounded."""
 
     @abstractmethod
-    def largest(self, groups: Groups, flat: Tensor) -> Tensor:
+    def largest(self, groups: Tensor) -> Tensor:
         """Return the value from which each group's scale follows."""
 
     @abstractmethod
@@ -50,9 +48,8 @@ class Grid(ABC):
         """Round scaled weights in place."""
 
     def levels(self, groups: Tensor, bits: int) -> Levels:
-        (outer, size, inner), groups = groups.shape, groups.to(self.dtype(groups.dtype))
-        largest = self.largest(Groups([(outer, size, inner, 1)]), groups.flatten())
-        scales, inverse = self.scales(largest.view(outer, 1, inner), bits)
+        groups = groups.to(self.dtype(groups.dtype))
+        scales, inverse = self.scales(self.largest(groups), bits)
         return Levels(self.nearest_(groups * inverse, bits), scales)
 
     def recognise(self, groups: Tensor, bits: int) -> Levels | None:
@@ -72,8 +69,8 @@ class TorchaoGrid(Grid):
         return weights
 
     @override
-    def largest(self, groups: Groups, flat: Tensor) -> Tensor:
-        return groups.reduce(lambda run: run.amax(1), flat.abs())
+    def largest(self, groups: Tensor) -> Tensor:
+        return torch.maximum(groups.amax(1, keepdim=True), -groups.amin(1, keepdim=True))
 
     @override
     def scales(self, largest: Tensor, bits: int) -> tuple[Tensor, Tensor]:
@@ -109,6 +106,11 @@ class TorchaoGrid(Grid):
             for scale in (guess, guess.nextafter(2 * guess), guess.nextafter(0 * guess)):
                 fits = (self._over(narrow, scale, bits).values() == narrow).all(1, keepdim=True)
                 scales, found = torch.where(fits & ~found, scale, scales), found | fits
+        # A LoRA layer's base is rounded less ΔW, and merging gives that back but for a last bit.
+        for level in (top, top - 1) if dtype == torch.float32 and not found.all() else ():
+            misses = self._over(narrow, largest / level, bits).values().sub_(narrow).abs_()
+            fits = (misses <= _MERGING_ERROR * largest).all(1, keepdim=True)
+            scales, found = torch.where(fits & ~found, largest / level, scales), found | fits
         return self._over(narrow, scales, bits) if found.all() else None
 
     def _over(self, groups: Tensor, scales: Tensor, bits: int) -> Levels:
@@ -128,11 +130,14 @@ class SignedGrid(Grid):
         return torch.float32
 
     @override
-    def largest(self, groups: Groups, flat: Tensor) -> Tensor:
-        """Of two with opposite signs it is the first. A CPU's argmax is slow, so it does ties."""
-        if is_on_host(flat):
-            return groups.reduce(_largest_by_extremes, flat)
-        return groups.reduce(_first_largest, flat, flat.abs())
+    def largest(self, groups: Tensor) -> Tensor:
+        """Of two with opposite signs it is the first. `argmax` is slow, so it only breaks ties."""
+        high, low = groups.amax(1), groups.amin(1)
+        largest = torch.where(high > -low, high, low)
+        if (ties := high == -low).any():
+            tied = groups.movedim(1, -1)[ties]
+            largest[ties] = tied.gather(1, tied.abs().argmax(1, keepdim=True))[:, 0]
+        return largest.unsqueeze(1)
 
     @override
     def scales(self, largest: Tensor, bits: int) -> tuple[Tensor, Tensor]:
@@ -145,19 +150,6 @@ class SignedGrid(Grid):
     def nearest_(self, scaled: Tensor, bits: int) -> Tensor:
         top = 2 ** (bits - 1)
         return scaled.add_(top + 0.5).floor_().clamp_(0, 2 * top - 1).sub_(top)
-
-
-def _first_largest(run: Tensor, magnitudes: Tensor) -> Tensor:
-    return run.gather(1, magnitudes.argmax(1, keepdim=True))
-
-
-def _largest_by_extremes(run: Tensor) -> Tensor:
-    high, low = run.amax(1), run.amin(1)
-    largest = torch.where(high > -low, high, low)
-    if (ties := high == -low).any():
-        tied = run.movedim(1, -1)[ties]
-        largest[ties] = _first_largest(tied, tied.abs())[:, 0]
-    return largest
 
 
 GRIDS: dict[str, Grid] = {"torchao": TorchaoGrid(), "signed": SignedGrid()}

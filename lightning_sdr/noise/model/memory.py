@@ -1,4 +1,4 @@
-"""Where tensors keep their values, and which share them, as after `b.data = a.data`."""
+"""What a tensor's memory holds, and which tensors share theirs, as after `b.data = a.data`."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -19,18 +19,35 @@ def untracked() -> Iterator[None]:
 def is_plain(tensor: Tensor) -> bool:
     """Whether its values are what its memory holds, unlike a wrapper subclass's."""
     dispatch = type(tensor).__torch_dispatch__
-    fake = isinstance(tensor, torch._subclasses.FakeTensor)
-    return tensor.layout == torch.strided and (fake or dispatch is Tensor.__torch_dispatch__)
+    return tensor.layout == torch.strided and dispatch is Tensor.__torch_dispatch__
 
 
-def is_real(tensor: Tensor) -> bool:
-    """Whether a plain tensor has values. Meta and fake ones, which tracing uses, have none."""
-    return not (tensor.is_meta or isinstance(tensor, torch._subclasses.FakeTensor))
+def plain_copy(tensor: Tensor) -> Tensor:
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
 
 
-def is_on_host(tensor: Tensor) -> bool:
-    """Whether the values can be read without waiting for a device."""
-    return tensor.is_cpu and is_real(tensor)
+def wide(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)
+
+
+def norm(values: Tensor, axes: list[int] | None = None) -> Tensor:
+    """Return the Euclidean norm, summed in float32 or wider."""
+    result: Tensor = torch.linalg.vector_norm(values, dim=axes, dtype=wide(values.dtype))
+    return result
+
+
+def mask_size(dtype: torch.dtype) -> float:
+    """An entry this large, such as -inf, is a mask and no weight."""
+    return min(1e9, torch.finfo(dtype).max / 2)
+
+
+def find_masks(tensor: Tensor) -> Tensor | None:
+    """Return where the masks are, or None if there are none. This waits for the device."""
+    limit = mask_size(tensor.dtype)
+    if norm(tensor).item() < limit / 2:  # One quick pass rules them out in nearly every tensor.
+        return None
+    masks = (tensor.abs() < limit).logical_not_()
+    return masks if masks.any() else None
 
 
 def _span(tensor: Tensor) -> range:

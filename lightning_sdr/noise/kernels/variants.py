@@ -1,9 +1,10 @@
-"""What the kernels must be compiled for, to stand in for a shipped rule."""
+"""What the kernels must be compiled for, to stand in for a built-in rule."""
 
 from typing import NamedTuple
 
 import torch
 
+from lightning_sdr.noise.context import Clock
 from lightning_sdr.noise.rules.absolute import AbsoluteNoise
 from lightning_sdr.noise.rules.analog import AnalogNoise
 from lightning_sdr.noise.rules.base import NoiseRule
@@ -16,7 +17,7 @@ DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _SPANS = (8, 16, 32, 64)
 
 
-class Recipe(NamedTuple):
+class Variant(NamedTuple):
     """A rule's numbers are no part of it, so changing them compiles nothing.
 
     Attributes:
@@ -49,16 +50,27 @@ class Recipe(NamedTuple):
         return self.draw in ("own", "own or rms")
 
 
-def recipe_of(rule: NoiseRule, dtype: torch.dtype) -> Recipe | None:
+def variant_of(rule: NoiseRule, dtype: torch.dtype) -> Variant | None:
     """A subclass may change anything, and a user's law has its own sampler, so they get none."""
     if dtype not in DTYPES or not isinstance(getattr(rule, "distribution", ""), str):
         return None
     if type(rule) is Rounding and rule.quantizer is None:
         span = next((s for s in _SPANS if rule.group_size and s >= rule.group_size), _SPANS[-1])
-        return Recipe(dtype, rule.grid, span, scale_gradient=rule.scale_gradient)
+        return Variant(dtype, rule.grid, span, scale_gradient=rule.scale_gradient)
     if type(rule) is AnalogNoise:
-        return Recipe(dtype, "channel max", clip=rule.clip_per if rule.clip else None)
+        return Variant(dtype, "channel max", clip=rule.clip_per if rule.clip else None)
     if type(rule) is RelativeNoise:
-        return Recipe(dtype, "rms" if rule.per == "tensor" else "channel rms")
+        return Variant(dtype, "rms" if rule.per == "tensor" else "channel rms")
     draw = {DeltaRule: "own", NoiseRatio: "own or rms", AbsoluteNoise: "constant"}.get(type(rule))
-    return Recipe(dtype, draw) if draw else None
+    return Variant(dtype, draw) if draw else None
+
+
+def strength_of(rule: NoiseRule, clock: Clock) -> float:
+    """Return the one number that the draw's kernel takes from the rule."""
+    if isinstance(rule, Rounding):
+        return float(2 ** (rule.bits_at(clock) - 1))
+    if isinstance(rule, RelativeNoise | NoiseRatio):
+        return rule.ratio_at(clock)
+    if isinstance(rule, AnalogNoise):
+        return rule.ratio
+    return rule._sigma if isinstance(rule, AbsoluteNoise) else 0.0

@@ -1,24 +1,10 @@
 """Wraps methods of single objects, and takes the wrappers off again."""
 
-import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import wraps
 from types import MethodType
 from typing import Any
-
-from torch.optim import Optimizer
-
-_FRAMEWORKS = ("torch.optim.", "lightning.", "pytorch_lightning.")
-
-
-def own_methods(optimizer: Optimizer) -> Iterator[str]:
-    """Yield the public methods that are not torch's: any of them may write to the weights."""
-    for name in dir(type(optimizer)):
-        if not name.startswith("_") and (name == "step" or not hasattr(Optimizer, name)):
-            method = inspect.getattr_static(type(optimizer), name)
-            if inspect.isfunction(method) and not method.__module__.startswith(_FRAMEWORKS):
-                yield name
 
 
 def wrap(stack: ExitStack, owner: object, name: str, around: Callable[..., Any]) -> None:
@@ -27,7 +13,9 @@ def wrap(stack: ExitStack, owner: object, name: str, around: Callable[..., Any])
     active = True
 
     @wraps(method)
-    def wrapper(_: object, *args: Any, **kwargs: Any) -> Any:
+    def wrapper(receiver: object, /, *args: Any, **kwargs: Any) -> Any:
+        if receiver is not owner:  # A deep copy of the owner has taken the wrapper along.
+            return getattr(type(receiver), name)(receiver, *args, **kwargs)
         return around(method, *args, **kwargs) if active else method(*args, **kwargs)
 
     # A bound method, as learning-rate schedulers wrap `step` in turn and expect one.

@@ -1,0 +1,125 @@
+"""Lightning evaluates, saves and ends at the weights and statistics that will ship."""
+
+import copy
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+from lightning.pytorch import Callback, Trainer
+
+from lightning_sdr import _patches
+from lightning_sdr._names import is_a
+from lightning_sdr.callbacks import internals
+from lightning_sdr.callbacks.base import PortableCallback
+from lightning_sdr.callbacks.shared import NoiseCallback
+from lightning_sdr.noise.step import Step, as_shipped, end_run
+
+# A checkpoint's key for the exact weights of `WeightAveraging`, whose `state_dict` is rounded.
+_EXACT_AVERAGE = "exact_average"
+
+
+def steps_of(trainer: Trainer) -> list[Step]:
+    return [c._step for c in internals.callbacks_of(trainer) if isinstance(c, NoiseCallback)]
+
+
+def rounding_callbacks(trainer: Trainer) -> list[Any]:
+    callbacks = internals.callbacks_of(trainer)
+    return [c for c in callbacks if isinstance(c, NoiseCallback) and c.rule.uses("deploy")]
+
+
+def _averaging(trainer: Trainer) -> Callback | None:
+    return next((c for c in internals.callbacks_of(trainer) if is_a(c, "WeightAveraging")), None)
+
+
+class ShippedEvaluation(PortableCallback):
+    """Stands first among the callbacks for one validation, test or prediction.
+
+    It begins with the first batch, after a weight average or an optimiser has swapped in its own
+    weights, and ends before they swap back and before a checkpoint is saved.
+    """
+
+    def __init__(self) -> None:
+        self._holding: ExitStack | None = None
+
+    @classmethod
+    def join(cls, trainer: Trainer) -> None:
+        callbacks = internals.callbacks_of(trainer)
+        if not any(isinstance(callback, cls) for callback in callbacks):
+            internals.set_callbacks(trainer, [cls(), *callbacks])
+
+    def _hold(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        if self._holding is None:
+            self._holding = ExitStack()
+            self._holding.enter_context(as_shipped(steps_of(trainer)))
+
+    def _release(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        internals.remove_callback(trainer, self)
+        if self._holding is not None:
+            self._holding.close()
+
+    on_validation_batch_start = on_test_batch_start = on_predict_batch_start = _hold
+    on_validation_epoch_end = on_test_epoch_end = on_predict_epoch_end = on_exception = _release
+
+
+def wrap_saving(trainer: Trainer) -> None:
+    """A save of weights alone calls no callback, so this wraps the Trainer's strategy for good."""
+    strategy, never_closed = trainer.strategy, ExitStack()
+    if not hasattr(strategy.save_checkpoint, "__wrapped__"):
+        _patches.wrap(
+            never_closed, strategy, "lightning_module_state_dict", partial(_shipped, trainer)
+        )
+        _patches.wrap(never_closed, strategy, "save_checkpoint", partial(_save, trainer))
+
+
+def _shipped(trainer: Trainer, state_dict: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    steps = [step for step in steps_of(trainer) if step.model is trainer.lightning_module]
+    if not any(step.changes_what_ships for step in steps):
+        return state_dict()
+    with ExitStack() as stack:
+        for step in steps:
+            stack.enter_context(step.exact())
+        with as_shipped(steps, in_state_dict=True):
+            return copy.deepcopy(state_dict())
+
+
+def _save(
+    trainer: Trainer, save: Callable[..., None], checkpoint: dict[str, Any], *args: Any, **kw: Any
+) -> None:
+    # A save of weights alone would lose the grid and the exact weights.
+    if "callbacks" not in checkpoint and (rounding := rounding_callbacks(trainer)):
+        checkpoint["callbacks"] = {one.state_key: one.state_dict() for one in rounding}
+    if (averaging := _averaging(trainer)) and "current_model_state" in checkpoint:
+        checkpoint[_EXACT_AVERAGE] = checkpoint["state_dict"]
+        checkpoint["state_dict"] = _shipped_average(trainer, averaging, checkpoint)
+    save(checkpoint, *args, **kw)
+
+
+def _shipped_average(trainer: Trainer, averaging: Callback, checkpoint: dict[str, Any]) -> Any:
+    steps = steps_of(trainer)
+    if not any(step.is_running for step in steps):  # A finished fit has left it in the model.
+        return checkpoint["current_model_state"]
+    with steps[0].exact():
+        internals.swap_in_average(averaging, trainer.lightning_module)
+        try:
+            return copy.deepcopy(trainer.strategy.lightning_module_state_dict())
+        finally:
+            internals.swap_in_average(averaging, trainer.lightning_module)
+
+
+def resume_average(trainer: Trainer, checkpoint: dict[str, Any]) -> None:
+    """Give `WeightAveraging` its exact weights, whether it has read the checkpoint yet or not."""
+    if (averaging := _averaging(trainer)) and _EXACT_AVERAGE in checkpoint:
+        checkpoint["state_dict"] = checkpoint[_EXACT_AVERAGE]
+        internals.load_average(averaging, checkpoint[_EXACT_AVERAGE])
+
+
+def end_after_all_hooks(trainer: Trainer) -> None:
+    """The strategy's `on_train_end` comes last, when any weight average is in the model."""
+
+    def end(on_train_end: Callable[[], None]) -> None:
+        once.close()
+        end_run(steps_of(trainer), trainer.strategy.model)
+        on_train_end()
+
+    _patches.wrap(once := ExitStack(), trainer.strategy, "on_train_end", end)

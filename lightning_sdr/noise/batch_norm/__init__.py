@@ -1,0 +1,1 @@
+"""BatchNorm's running statistics, which must be those of the weights that will be used."""
