@@ -193,25 +193,27 @@ class Engine:
             if not bank.draw():
                 self.unfuse(bank)
                 weights = weights + bank.weights
-        # Tensors may share memory, so all of them go through each stage in turn.
-        for weight in weights:
+        done = self._already_deployed(weights) if self.is_deployed else ()
+        # One at a time, while each is in the cache. Those that share memory go stage by stage.
+        sharing = {weight for weight in weights if id(weight.slot.parameter) in self._neighbours}
+        for weight in sharing:
             weight.keep()
-        self._perturb(weights)
-        self.hooks.follow_means()
-
-    def _perturb(self, weights: list[Weight]) -> None:
-        if self.is_deployed:
-            done = self.rule.already_deployed(
-                (weight.shown(), weight.context) for weight in weights if not weight.is_idle
-            )
         for weight in weights:
+            if weight not in sharing:
+                weight.keep()
             if not self.is_deployed:
                 weight.perturb()
             elif weight.context.name not in done:
                 weight.deploy()
-        for weight in weights:
+            if weight not in sharing:
+                weight.copy_draw()
+        for weight in sharing:
             weight.copy_draw()
+        self.hooks.follow_means()
         torch.clear_autocast_cache()
+
+    def _already_deployed(self, weights: list[Weight]) -> set[str]:
+        return self.rule.already_deployed((w.shown(), w.context) for w in weights if not w.is_idle)
 
     def holding(self, ids: Ids) -> Holders:
         """Return those of `reached` that hold a draw."""
@@ -272,7 +274,7 @@ class Engine:
         """Take what was loaded into a held draw for μ, and draw again around that."""
         if self.holds(weight):
             weight.adopt()
-            self._perturb([weight])
+            self.hold([], [weight])
 
     def _for_the_rule(self, ids: Ids) -> Holders:
         """The kernels could not make a held draw again once the rule has changed its state."""

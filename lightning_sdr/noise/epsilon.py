@@ -21,6 +21,7 @@ from lightning_sdr._seeding import derive_seed, seeded_global_generator
 from lightning_sdr.noise.context import WeightContext
 
 Law = str | Distribution
+Bound = Callable[[Tensor, Tensor, WeightContext], Tensor]
 _Array = NDArray[np.float64]
 _Words = NDArray[np.uint64]
 
@@ -30,16 +31,18 @@ WORD = 4
 # The constants of SplitMix64 (Steele, Lea and Flood, 2014): each shift, then its multiplier.
 STRIDE = 0x9E3779B97F4A7C15
 _ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 0))
-# ε is made in pieces that fit a CPU's cache, or that keep a GPU's launches few.
+# A large tensor is worked on in pieces that fit a CPU's cache, or that keep a GPU's launches few.
 _CPU_PIECE, _ACCELERATOR_PIECE = 2**17, 2**24
 
 
-def add_noise(weight: Tensor, sigma: Tensor, law: Law, context: WeightContext) -> None:
-    """Add σ·ε to `weight` in place. σ broadcasts to it."""
+def add_noise(
+    weight: Tensor, sigma: Tensor, law: Law, context: WeightContext, bounded: Bound
+) -> None:
+    """Add `bounded` σ times ε to `weight` in place. σ broadcasts to it."""
     draw, name = context.clock.draw, context.name
     key = np.array([derive_seed(name) ^ derive_seed(draw)], np.uint64)
     start, done = int(mix(key)[0]), 0
-    for piece, own_sigma in _pieces(weight, sigma.expand_as(weight)):
+    for piece, own_sigma in in_pieces(weight, sigma.expand_as(weight)):
         count, counter = piece.numel(), (start + done // WORD * STRIDE) % 2**64
         if isinstance(law, Distribution):
             epsilon = _sample(law, piece, derive_seed(draw, name, done))
@@ -47,25 +50,26 @@ def add_noise(weight: Tensor, sigma: Tensor, law: Law, context: WeightContext) -
             epsilon = by_numpy(law, counter, count)
         else:
             epsilon = by_torch(law, counter, count, piece.device)
-        piece.addcmul_(own_sigma, epsilon.view(piece.shape))
+        piece.addcmul_(bounded(own_sigma, piece, context), epsilon.view(piece.shape))
         done += count
 
 
-def _pieces(weight: Tensor, sigma: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-    """Cut both into rows. Each piece but the last is a whole number of words."""
+def in_pieces(weight: Tensor, other: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    """Cut two tensors of one shape into rows. Each piece but the last is whole words of ε."""
     limit = _CPU_PIECE if weight.is_cpu else _ACCELERATOR_PIECE
     if weight.numel() <= limit:
-        return iter([(weight, sigma)])
+        return iter([(weight, other)])
     row = weight[0].numel()
     granule = math.lcm(row, WORD)
     rows = max(1, limit // granule) * granule // row
-    return zip(torch.split(weight, rows), torch.split(sigma, rows), strict=True)
+    return zip(torch.split(weight, rows), torch.split(other, rows), strict=True)
 
 
 def mix(words: _Words) -> _Words:
     """Turn counters into random words, in place."""
+    shifted = np.empty_like(words)
     for shift, multiplier in _ROUNDS:
-        words ^= words >> np.uint64(shift)
+        words ^= np.right_shift(words, np.uint64(shift), out=shifted)
         if multiplier:
             words *= np.uint64(multiplier)
     return words

@@ -9,6 +9,7 @@ from torch import Tensor
 from lightning_sdr.noise.engine import Engine
 from lightning_sdr.noise.model import shards
 from lightning_sdr.noise.model.memory import norm, untracked
+from lightning_sdr.noise.rules.base import AdditiveNoise
 from lightning_sdr.noise.weight import Weight
 
 
@@ -28,6 +29,8 @@ def _each(engine: Engine) -> Iterator[tuple[Weight, Tensor, Tensor]]:
         mean = weight.shown()
         sigma = mean.float() if weight.is_idle else engine.rule.sigma(mean, weight.context)
         if sigma is not None:
+            if isinstance(rule := engine.rule, AdditiveNoise) and not weight.is_idle:
+                sigma = rule.bounded(sigma, mean, weight.context)
             own = sigma.to(mean.device, torch.float32, copy=True)
             yield weight, mean, spread(own, mean.shape, weight.context.padding_row)
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from lightning_sdr._errors import RefusalError
 from lightning_sdr._seeding import derive_seed, generator_states, seeded_global_generator
 from lightning_sdr.noise.context import WeightContext
+from lightning_sdr.noise.epsilon import in_pieces
 from lightning_sdr.noise.model import shards
 from lightning_sdr.noise.model.memory import find_masks, norm, plain_copy, wide
 from lightning_sdr.noise.model.selection import Slot
@@ -20,6 +21,12 @@ _Method = Callable[[Tensor, WeightContext], Tensor | None]
 
 def same(left: Tensor, right: Tensor) -> bool:
     """NaN equals NaN here, as a mask may be one."""
+    # A CPU compares one element at a time, so eight bytes at once take half as long.
+    fits = all(
+        t.is_contiguous() and not (t.nbytes % 8 or t.storage_offset()) for t in (left, right)
+    )
+    if fits and torch.equal(left.view(-1).view(torch.int64), right.view(-1).view(torch.int64)):
+        return True
     return torch.equal(left, right) or torch.allclose(left, right, 0, 0, equal_nan=True)
 
 
@@ -201,8 +208,9 @@ class Weight:
         if not (self.was_kept and "squared_step" in self.context.state):
             return
         before = self.drawn if self.held and self.drawn is not None else self.unwrapped(self.mean)
-        step = (self.values() - before).nan_to_num_(0, 0, 0)
-        self.context.state["squared_step"].copy_(norm(step).square() / self.context.shape.numel())
+        pairs = in_pieces(self.values(), before)
+        sizes = torch.stack([norm((now - then).nan_to_num_(0, 0, 0)) for now, then in pairs])
+        self.context.state["squared_step"].copy_(sizes.square().sum() / self.context.shape.numel())
 
     def after_step(self) -> None:
         with self._seeded_alike("after step"):

@@ -63,7 +63,7 @@ def _rounded(values, figures, row, first, left, top, GRID: tl.constexpr, KIND: t
 
 @triton.jit
 def _own_sigma(values, sigma, squared_step, chosen, max_ratio):
-    """`DeltaRule.sigma`. A `max_ratio` of 0 is no bound."""
+    """`DeltaRule.bounded`. A `max_ratio` of 0 is no bound."""
     bound = tl.minimum(tl.abs(values) * max_ratio, tl.sqrt_rn(squared_step) * _MOST_STEPS)
     return tl.where(max_ratio > 0, tl.minimum(sigma, tl.maximum(bound, chosen)), sigma)
 

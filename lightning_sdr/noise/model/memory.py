@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from itertools import chain
 
 import torch
@@ -36,6 +37,7 @@ def norm(values: Tensor, axes: list[int] | None = None) -> Tensor:
     return result
 
 
+@cache
 def mask_size(dtype: torch.dtype) -> float:
     """An entry this large, such as -inf, is a mask and no weight."""
     return min(1e9, torch.finfo(dtype).max / 2)

@@ -136,9 +136,13 @@ class AdditiveNoise(NoiseRule):
     @override
     @abstractmethod
     def sigma(self, weight: Tensor, context: WeightContext) -> Tensor:
-        """Return the σ to draw with, broadcastable to `weight`."""
+        """Return σ, broadcastable to `weight`."""
+
+    def bounded(self, sigma: Tensor, weight: Tensor, context: WeightContext) -> Tensor:
+        """Return as much of σ as is drawn. It may be given any rows of a tensor."""
+        return sigma
 
     @override
     def perturb(self, weight: Tensor, context: WeightContext) -> Tensor | None:
-        add_noise(weight, self.sigma(weight, context), self.distribution, context)
+        add_noise(weight, self.sigma(weight, context), self.distribution, context, self.bounded)
         return None

@@ -92,16 +92,19 @@ class DeltaRule(PaperArguments, AdditiveNoise):
 
     @override
     def sigma(self, weight: Tensor, context: WeightContext) -> Tensor:
-        state = context.state
-        if self.max_ratio is None:
-            return state["sigma"]
+        return context.state["sigma"]
+
+    @override
+    def bounded(self, sigma: Tensor, weight: Tensor, context: WeightContext) -> Tensor:
+        if self.max_ratio is None or not context.state:
+            return sigma
         # The first bound keeps each weight's sign. The second keeps the noise near the size of
         # the optimiser's own, whatever the scale of the loss.
         bound = weight.abs().float().mul_(self.max_ratio)
-        bound.clamp_max_(MOST_STEPS * state["squared_step"].sqrt())
+        bound.clamp_max_(MOST_STEPS * math.sqrt(context.state["squared_step"]))
         if self.sigma_init != "reference":
-            bound.clamp_min_(state["chosen_sigma"])
-        return bound.clamp_max_(state["sigma"])
+            bound.clamp_min_(float(context.state["chosen_sigma"]))
+        return bound.clamp_max_(sigma)
 
     @override
     def update(self, weight: Tensor, gradient: Tensor, context: WeightContext) -> None:

@@ -47,10 +47,10 @@ class Grid(ABC):
     def nearest_(self, scaled: Tensor, bits: int) -> Tensor:
         """Round scaled weights in place."""
 
-    def levels(self, groups: Tensor, bits: int) -> Levels:
-        groups = groups.to(self.dtype(groups.dtype))
+    def levels(self, groups: Tensor, bits: int, *, overwrite: bool = False) -> Levels:
+        groups = groups.to(self.dtype(groups.dtype), copy=not overwrite)
         scales, inverse = self.scales(self.largest(groups), bits)
-        return Levels(self.nearest_(groups * inverse, bits), scales)
+        return Levels(self.nearest_(groups.mul_(inverse), bits), scales)
 
     def recognise(self, groups: Tensor, bits: int) -> Levels | None:
         """Return the levels of weights that are rounded already, if rounding would move them."""

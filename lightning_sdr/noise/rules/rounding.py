@@ -128,22 +128,22 @@ class Rounding(NoiseRule):
         # A group of one weight always looks rounded, so such a tensor follows the others.
         return in_groups | alone if evidence and all(evidence) else in_groups
 
-    def _rounded(self, weight: Tensor, context: WeightContext, bits: int) -> Tensor:
-        levels = GRIDS[self.grid].levels(self.grouped(weight, context), bits)
-        return levels.values().reshape(weight.shape)
+    def _round(self, weight: Tensor, context: WeightContext, bits: int) -> None:
+        levels = GRIDS[self.grid].levels(self.grouped(weight, context), bits, overwrite=True)
+        weight.copy_(levels.values().reshape(weight.shape))  # Free, if that was done in place.
 
     @override
     def perturb(self, weight: Tensor, context: WeightContext) -> Tensor | None:
         if self.quantizer is not None:
             return self.quantizer(weight)
-        weight.copy_(self._rounded(weight, context, self.bits_at(context.clock)))
+        self._round(weight, context, self.bits_at(context.clock))
         return None
 
     @override
     def deploy(self, weight: Tensor, context: WeightContext) -> Tensor | None:
         if self.deploy_bits is None:
             return self.perturb(weight, context)
-        weight.copy_(self._rounded(weight, context, self.deploy_bits))
+        self._round(weight, context, self.deploy_bits)
         return None
 
     @override
