@@ -23,8 +23,6 @@ overlays:
     model: {init_args: {dropout: 0.2}}
   evolutional-dropout:
     model: {init_args: {dropout: 0.2}}
-    # At so low a rate the multinomial sampler would add five times dropout's variance.
-    evolutional_dropout: {sampler: bernoulli}
   fast: {}
 compare:
   arms:

@@ -25,8 +25,6 @@ overlays:
     model: {init_args: {dropout: 0.2}}
   evolutional-dropout:
     model: {init_args: {dropout: 0.2}}
-    # At so low a rate the multinomial sampler would add five times dropout's variance.
-    evolutional_dropout: {sampler: bernoulli}
   image-folder: {}
   pretrained: {}
   fast: {}
