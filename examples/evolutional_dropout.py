@@ -43,7 +43,7 @@ def main():
     print(f"Test accuracy: {scores['accuracy']:.3f}")
     for name, probabilities in dropout.probabilities.items():
         favour = probabilities.max() * len(probabilities)
-        print(f"{name}: the strongest unit is drawn {favour:.1f} times as often as the average one")
+        print(f"{name}: the strongest unit is {favour:.1f} times as large as the average one")
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from torch import Tensor
 from typing_extensions import override
 
-from lightning_sdr._checks import check_version
+from lightning_sdr._checks import check_not_reassigned, check_version
 from lightning_sdr._names import is_a, plain_name, some_names
 from lightning_sdr._seeding import derive_seed, seeded_global_generator
 from lightning_sdr.callbacks.base import PortableCallback
@@ -20,6 +20,8 @@ from lightning_sdr.dropout.layers import EvolutionalDropout
 from lightning_sdr.dropout.surgery import Injection, Surgery
 
 STATE_VERSION = 2
+# The constructor checks these and hands them to the surgery. `log_histograms` is read when needed.
+_FIXED = ("p", "after", "include", "exclude", "units", "sampler")
 
 
 @dataclass(eq=False, repr=False)
@@ -36,9 +38,8 @@ class EvolutionalDropoutCallback(PortableCallback):
         include: Globs on module names. Only these are changed.
         exclude: Globs on module names. These are left alone.
         units: What is dropped: element, channel or last. By default it follows the layer replaced.
-        sampler: multinomial, as in the paper, or bernoulli, which is gentler. By default a layer
-            is multinomial while its rate is at least 0.3 and Bernoulli below, and is standard
-            dropout for a batch of fewer than 8 rows. A resumed run keeps the choice it began with.
+        sampler: bernoulli (the default), which gives no unit more than twice the variance of
+            standard dropout, or multinomial, as in the paper. A resumed run keeps one it named.
         log_histograms: Send each layer's probabilities to TensorBoard after every epoch, as
             evolutional_dropout/NAME.
     """
@@ -63,6 +64,11 @@ class EvolutionalDropoutCallback(PortableCallback):
         self._seeded_batch = ExitStack()
         self._checked_first_batch = False
 
+    @override
+    def __setattr__(self, name: str, value: object) -> None:
+        check_not_reassigned(self, name, _FIXED)
+        super().__setattr__(name, value)
+
     @property
     def probabilities(self) -> dict[str, Tensor]:
         """Each evolutional layer's probabilities in its latest training batch, by name."""
@@ -76,11 +82,9 @@ class EvolutionalDropoutCallback(PortableCallback):
     @override
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         what = "The checkpoint's evolutional dropout state"
-        version = check_version(what, state_dict.get("version"), STATE_VERSION)
+        check_version(what, state_dict.get("version"), STATE_VERSION)
         self._seed = state_dict["seed"]
-        # Version 1 has no sampler, and its default was the multinomial one at every rate.
-        began_with = "multinomial" if version == 1 else state_dict["sampler"]
-        self._sampler = self._surgery.sampler or began_with
+        self._sampler = self.sampler or state_dict.get("sampler")  # Version 1 stores none.
 
     @override
     def on_load_checkpoint(self, trainer: Trainer, *_: Any, **__: Any) -> None:
@@ -89,7 +93,7 @@ class EvolutionalDropoutCallback(PortableCallback):
     @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage == "fit":
-            self._seed, self._sampler = None, self._surgery.sampler
+            self._seed, self._sampler = None, self.sampler
 
     @override
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -106,11 +110,11 @@ class EvolutionalDropoutCallback(PortableCallback):
 
     @override
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._seed is None:  # Otherwise a checkpoint has set it.
-            # Drawn, so that a later fit does not repeat what this one's steps drew.
+        if self._seed is None:  # A resumed run has its seed from the checkpoint.
+            # Drawing it advances the global generator, so that a later fit gets other masks.
             self._seed = trainer.strategy.broadcast(int(torch.randint(2**62, ())))
         # Some strategies load the checkpoint only after the surgery.
-        if self._injection is not None and self._sampler != self._surgery.sampler:
+        if self._injection is not None and self._sampler != self.sampler:
             for layer in self._injection.layers.values():
                 layer.sampler = self._sampler
             rank_zero_info(f"Evolutional dropout keeps the checkpoint's {self._sampler} sampler.")
@@ -179,13 +183,14 @@ class EvolutionalDropoutCallback(PortableCallback):
         if idle:
             rank_zero_warn(
                 f"Evolutional dropout never ran in the first step at {some_names(idle)}: the model "
-                "keeps them in evaluation mode, reads only their rate, or does not call them. "
+                "keeps them in evaluation mode, reads only their rate, does not call them, or "
+                "gives them no whole batch, as under vmap or in a nested tensor. "
                 "Name them in exclude to leave them as they were."
             )
 
 
 def _histogram_writers(trainer: Trainer) -> list[Any]:
-    # Only these are asked for their `experiment`, which in another logger may start a run.
+    # Other loggers are not asked for their `experiment`, because that may start a remote run.
     return [
         logger.experiment  # type: ignore[attr-defined]
         for logger in trainer.loggers

@@ -14,13 +14,13 @@ _MOST_UNITS_FOR_INT32 = 2**18
 
 
 class AliasTable(NamedTuple):
-    """Unit i is drawn with probability exactly `tickets[i] / 2**bits`.
+    """Unit i is drawn with probability exactly `numerators[i] / 2**bits`.
 
-    An entry's high bits are the last of the bucket's tickets that its own unit keeps (−1 for
-    none); its low bits are the alias XOR the bucket.
+    There is one entry for each bucket. Its high bits hold the largest value of a word's high bits
+    that draws the bucket's own unit, or −1 if none does. Its low bits are alias XOR bucket.
     """
 
-    tickets: Tensor
+    numerators: Tensor
     entries: Tensor
     bits: int
 
@@ -35,14 +35,14 @@ def random_words(count: int, dtype: torch.dtype, device: torch.device) -> Tensor
     return bits.view(dtype)[:count]
 
 
-def _share_tickets(probabilities: Tensor, live: Tensor, total: int) -> Tensor:
-    """Round to whole tickets that sum to `total`, with at least one for each live unit."""
+def _numerators(probabilities: Tensor, live: Tensor, total: int) -> Tensor:
+    """Round to integers that sum to `total`, of which each live unit gets at least 1."""
     fine = (probabilities * 2.0**62).long()
-    tickets = fine.floor_divide_(fine.sum().floor_divide_(total - len(fine)).add_(1))
-    # At least as many tickets as units are left over. Spread them evenly over the live ones.
+    numerators = fine.floor_divide_(fine.sum().floor_divide_(total - len(fine)).add_(1))
+    # Rounding down leaves at least 1 for each unit, which is spread evenly over the live ones.
     rank = live.cumsum(0)
-    spare = (rank * torch.rsub(tickets.sum(), total)).floor_divide_(rank[-1])
-    return tickets.add_(spare.diff(prepend=spare.new_zeros(1)))
+    spare = (rank * torch.rsub(numerators.sum(), total)).floor_divide_(rank[-1])
+    return numerators.add_(spare.diff(prepend=spare.new_zeros(1)))
 
 
 def alias_table(probabilities: Tensor, live: Tensor) -> AliasTable:
@@ -50,15 +50,15 @@ def alias_table(probabilities: Tensor, live: Tensor) -> AliasTable:
     n_units = len(probabilities)
     bits, dtype = (31, torch.int32) if n_units <= _MOST_UNITS_FOR_INT32 else (42, torch.int64)
     n_buckets = 2
-    while n_buckets < n_units:  # A symbolic size has no `bit_length`.
+    while n_buckets < n_units:  # Under torch.compile, a size may have no `bit_length`.
         n_buckets *= 2
     capacity = 2**bits // n_buckets
-    tickets = _share_tickets(probabilities, live, 2**bits)
+    numerators = _numerators(probabilities, live, 2**bits)
 
     # Lay the shortfalls end to end, and the surpluses too. A short bucket is filled by the unit
     # whose surplus lies where its shortfall begins. A unit that so gives more than its surplus
     # is short by the overshoot, and is filled by the next unit with a surplus.
-    balance = torch.constant_pad_nd(tickets, (0, n_buckets - n_units)) - capacity
+    balance = torch.constant_pad_nd(numerators, (0, n_buckets - n_units)) - capacity
     surplus = balance.relu()
     shortfall = surplus - balance
     surplus_end, shortfall_end = surplus.cumsum(0), shortfall.cumsum(0)
@@ -71,7 +71,7 @@ def alias_table(probabilities: Tensor, live: Tensor) -> AliasTable:
     # A full bucket's alias is never used, and may lie past the end.
     low_bits = (alias ^ torch.arange(n_buckets, device=alias.device)) & (n_buckets - 1)
     entries = low_bits.add_(torch.rsub(given_away, capacity - 1), alpha=n_buckets)
-    return AliasTable(tickets, entries.to(dtype), bits)
+    return AliasTable(numerators, entries.to(dtype), bits)
 
 
 def look_up(table: AliasTable, words: Tensor) -> Tensor:
@@ -79,7 +79,8 @@ def look_up(table: AliasTable, words: Tensor) -> Tensor:
     low = len(table.entries) - 1
     buckets = words & low
     entries = table.entries.index_select(0, buckets)
-    # All ones if the word's high bits exceed the entry's. `where` is several times slower.
+    # The sign of this difference, shifted into every bit, selects the alias. `torch.where` would
+    # take several times as long.
     to_alias = entries - words.bitwise_and_(2**table.bits - 1 - low)
     to_alias.bitwise_right_shift_(8 * words.dtype.itemsize - 1)
     return buckets.bitwise_xor_(entries.bitwise_and_(to_alias).bitwise_and_(low))

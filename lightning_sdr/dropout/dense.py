@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from lightning_sdr.dropout.alias import alias_table, look_up, random_words
-from lightning_sdr.dropout.intervals import TICKETS, interval_ends, random_tickets
+from lightning_sdr.dropout.inputs import is_plain
+from lightning_sdr.dropout.intervals import RANDOM_RANGE, interval_ends, random_integers
 from lightning_sdr.dropout.probabilities import keep_probabilities
 from lightning_sdr.dropout.units import Axes, row_blocks
 
@@ -47,7 +48,7 @@ def _multinomial_by_alias(probabilities: Tensor, k: int, n_rows: int) -> Mask:
     # With no live unit, the draws fall anywhere and count for nothing.
     all_dead = dead.all()
     table = alias_table(probabilities, dead == all_dead)
-    scale = (2**table.bits / k / table.tickets.to(probabilities.dtype)).masked_fill_(dead, 1)
+    scale = (2**table.bits / k / table.numerators.to(probabilities.dtype)).masked_fill_(dead, 1)
     start, dtype, centred = _storage(dead, scale, k)
     step = (~all_dead).int()
     counts = start.new_empty((n_rows, len(start)), dtype=dtype)
@@ -61,44 +62,44 @@ def _multinomial_by_alias(probabilities: Tensor, k: int, n_rows: int) -> Mask:
 def _multinomial_by_search(probabilities: Tensor, k: int, n_rows: int) -> Mask:
     ends = interval_ends(probabilities)
     # With no live unit, the draws fall on one more unit at the end, which is cut off.
-    tickets = ends.diff(prepend=ends.new_zeros(1), append=ends[-1:])
-    dead = tickets.logical_not()
-    scale = (TICKETS / k / tickets.to(probabilities.dtype)).masked_fill_(dead, 1)
+    widths = ends.diff(prepend=ends.new_zeros(1), append=ends[-1:])
+    dead = widths.logical_not()
+    scale = (RANDOM_RANGE / k / widths.to(probabilities.dtype)).masked_fill_(dead, 1)
     start, dtype, centred = _storage(dead, scale, k)
-    drawn = torch.searchsorted(ends, random_tickets((n_rows, k), ends.device), right=True)
+    drawn = torch.searchsorted(ends, random_integers((n_rows, k), ends.device), right=True)
     counts = start.repeat(n_rows, 1).scatter_add_(1, drawn, start.new_ones(()).expand_as(drawn))
     return Mask(counts[:, :-1].to(dtype).contiguous(), scale[:-1], centred)
 
 
-def bernoulli_mask(probabilities: Tensor, k: int, n_rows: int) -> Mask:
-    """Keep each unit independently, k of them on average, and divide by its chance."""
+def bernoulli_mask(probabilities: Tensor, k: int, floor: float, n_rows: int) -> Mask:
+    """Keep each unit independently, with its `keep_probabilities`, and divide by that chance."""
     n_units = len(probabilities)
-    keep = keep_probabilities(probabilities, k)
+    keep = keep_probabilities(probabilities, k, floor)
     if not keep.is_cpu:
-        tickets = (keep * TICKETS).ceil_()
-        kept = random_tickets((n_rows, n_units), keep.device) < tickets.long()
-        return Mask(kept, TICKETS / tickets)
+        thresholds = (keep * RANDOM_RANGE).ceil_()
+        kept = random_integers((n_rows, n_units), keep.device) < thresholds.long()
+        return Mask(kept, RANDOM_RANGE / thresholds)
     dtype = torch.int16 if 16 * k >= n_units else torch.int32
     levels = 2 ** (8 * dtype.itemsize)
-    tickets = (keep * levels).round_().clamp_(min=1)
-    highest_kept = (tickets.long() - (levels // 2 + 1)).to(dtype)
-    kept = tickets.new_empty((n_rows, n_units), dtype=torch.uint8)
+    thresholds = (keep * levels).round_().clamp_(min=1)
+    highest_kept = (thresholds.long() - (levels // 2 + 1)).to(dtype)
+    kept = thresholds.new_empty((n_rows, n_units), dtype=torch.uint8)
     for block in row_blocks(kept):
-        # In place, as a comparison that returns booleans is not vectorised.
+        # The comparison is made in place, because one that returns booleans is not vectorised.
         words = random_words(block.numel(), dtype, block.device).view_as(block)
         block.copy_(words.le_(highest_kept))
-    return Mask(kept, levels / tickets)
+    return Mask(kept, levels / thresholds)
 
 
 def times_mask(x: Tensor, counts: Tensor, scale: Tensor, centred: bool) -> Tensor:
-    if x.is_cpu:  # There, arithmetic on two dtypes makes a second temporary.
+    if x.is_cpu:  # On a CPU, arithmetic on two dtypes would make a second temporary.
         mask = counts.to(scale.dtype)
         (mask.add_(_rounded_means(scale)) if centred else mask).mul_(scale)
     else:
         mask = (counts + _rounded_means(scale) if centred else counts) * scale
-    # Reusing the mask's memory would lose a layout such as channels-last.
-    product = mask.mul_(x) if mask.shape == x.shape and x.is_contiguous() else x * mask
-    return product.to(x.dtype)
+    # The product takes the mask's memory, unless that would lose a layout such as channels-last.
+    in_place = is_plain(x) and mask.shape == x.shape and x.is_contiguous()
+    return (mask.mul_(x) if in_place else x * mask).to(x.dtype)
 
 
 class _ApplyMask(torch.autograd.Function):
@@ -119,8 +120,7 @@ class _ApplyMask(torch.autograd.Function):
 def apply_mask(x: Tensor, mask: Mask, axes: Axes) -> Tensor:
     counts = mask.counts.view(axes.row_shape + axes.unit_shape)
     scale = mask.scale.view(axes.unit_shape)
-    # The compiler chooses what to keep, and the kind of Function that `torch.func` takes is slow.
-    if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
+    if not is_plain(x):
         return times_mask(x, counts, scale, mask.centred)
     masked: Tensor = _ApplyMask.apply(x, counts, scale, mask.centred)
     return masked

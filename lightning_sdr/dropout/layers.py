@@ -11,6 +11,7 @@ from typing_extensions import override
 from lightning_sdr._checks import check_choice, check_integer, check_number
 from lightning_sdr._errors import RefusalError
 from lightning_sdr.dropout import dense, fused, sparse
+from lightning_sdr.dropout.inputs import is_whole_batch
 from lightning_sdr.dropout.probabilities import (
     Data,
     at_least_float32,
@@ -24,14 +25,19 @@ from lightning_sdr.dropout.probabilities import (
 from lightning_sdr.dropout.units import UNITS, split_axes
 
 SAMPLERS = (None, "multinomial", "bernoulli")
-# Multinomial masks have about 1/p times the variance of standard dropout.
-LOWEST_MULTINOMIAL_RATE = 0.3
-# With fewer values, a unit's norm is often near 0 by chance, and its gradient is divided by it.
-_FEWEST_ROWS = 8
 
 
 def number_of_draws(p: float, k: int | None, n_units: int) -> int:
     return max(1, round(n_units * (1 - p))) if k is None else k
+
+
+def lowest_chance(p: float, k: int | None, n_units: int) -> float:
+    """Return the chance to be kept that gives a unit twice the variance of standard dropout.
+
+    Without this floor, a feature that is small but matters would hardly ever be seen.
+    """
+    rate = p if k is None else max(0.0, 1 - k / n_units)
+    return (1 - rate) / (1 + rate)
 
 
 class SampledDropout(nn.Dropout):
@@ -46,9 +52,8 @@ class SampledDropout(nn.Dropout):
 
     @property
     def sampler(self) -> str | None:
-        """The sampler that was asked for, or else the one that suits the present rate."""
-        by_rate = "multinomial" if self.p >= LOWEST_MULTINOMIAL_RATE else "bernoulli"
-        return self._sampler or by_rate
+        """The sampler in use. `None` stands for the Bernoulli one."""
+        return self._sampler or "bernoulli"
 
     @sampler.setter
     def sampler(self, sampler: str | None) -> None:
@@ -79,7 +84,9 @@ class SampledDropout(nn.Dropout):
     def _sparse_chances(self, x: Tensor, columns: Tensor, k: int, bernoulli: bool) -> Tensor:
         """Return what the sampler needs for each non-zero: pᵢ, or its chance to be kept."""
         chances = self._probabilities(x, self._fixed_probabilities(x, x.shape[1]))
-        return (keep_probabilities(chances, k) if bernoulli else chances)[columns]
+        if bernoulli:
+            chances = keep_probabilities(chances, k, lowest_chance(self.p, self.k, x.shape[1]))
+        return chances[columns]
 
     @override
     def forward(self, input: Tensor) -> Tensor:
@@ -94,13 +101,17 @@ class SampledDropout(nn.Dropout):
         axes = split_axes(input.shape, self.units)
         k = number_of_draws(self.p, self.k, axes.n_units)
         bernoulli = self._is_bernoulli(input, axes.n_units)
+        floor = lowest_chance(self.p, self.k, axes.n_units) if bernoulli else None
         fixed = self._fixed_probabilities(input, axes.n_units)
-        if result := fused.try_dropout(input, axes, fixed, k, bernoulli):
+        if result := fused.try_dropout(input, axes, fixed, k, floor):
             self._record(result[1])
             return result[0]
-        draw = dense.bernoulli_mask if bernoulli else dense.multinomial_mask
         probabilities = self._probabilities(input, fixed).to(at_least_float32(input.dtype))
-        return dense.apply_mask(input, draw(probabilities, k, axes.n_rows), axes)
+        if floor is None:
+            mask = dense.multinomial_mask(probabilities, k, axes.n_rows)
+        else:
+            mask = dense.bernoulli_mask(probabilities, k, floor, axes.n_rows)
+        return dense.apply_mask(input, mask, axes)
 
     def _forward_sparse(self, x: Tensor) -> Tensor:
         coo = sparse.as_coo(x)
@@ -127,14 +138,16 @@ class EvolutionalDropout(SampledDropout):
     zeros. Dense masks round each probability to a multiple of about 2⁻²⁹ or finer (2⁻¹⁶ for the
     Bernoulli sampler on a CPU), never to 0, and divide by that, so the mean stays exact.
 
+    Where there is no whole batch to measure, as in a single row, in a nested tensor or under
+    `vmap`, the layer is standard dropout.
+
     Args:
         p: The dropout rate. It sets k = round(d·(1 − p)) draws over d units.
         k: The number of draws, in place of the one that `p` implies.
         units: `"element"`, `"channel"` or `"last"`. By default `"last"` for 3-D input and
             `"element"` otherwise. Under `"element"`, a sequence's noise depends on its padding.
-        sampler: `"multinomial"`, as in the paper, or `"bernoulli"`, which is gentler. `None`
-            is multinomial while `p` is at least 0.3 and Bernoulli below, and is standard dropout
-            for a batch with fewer than 8 values of each unit. A single row always gets that.
+        sampler: `"multinomial"`, as in the paper, or `"bernoulli"` (also `None`), which keeps
+            every unit with a chance of at least (1 − p)/(1 + p).
 
     Attributes:
         probabilities: Those of the latest training batch, one a unit; `None` before it.
@@ -150,39 +163,45 @@ class EvolutionalDropout(SampledDropout):
     ) -> None:
         super().__init__(p, k, units, sampler)
         self.probabilities: Tensor | None = None
-        # Compiled activation checkpointing forbids side effects, so they wait to be asked for.
+        # Compiled activation checkpointing forbids side effects, so a compiled layer records its
+        # probabilities only once the callback has set this.
         self._record_when_compiled = False
         # Whether `probabilities` is a compiled graph's output, which a CUDA graph will overwrite.
         self._borrowed = False
         self._has_trained = False
 
-    def _has_too_few_rows(self, x: Tensor, n_units: int) -> bool:
-        return x.numel() < n_units * (2 if self._sampler else _FEWEST_ROWS)
+    @override
+    def forward(self, input: Tensor) -> Tensor:
+        if is_whole_batch(input):
+            return super().forward(input)
+        standard = torch.feature_dropout if self.units == "channel" else torch.dropout
+        return standard(input, self.p, self.training)
 
     @override
     def _is_bernoulli(self, x: Tensor, n_units: int) -> bool:
-        return self._has_too_few_rows(x, n_units) or super()._is_bernoulli(x, n_units)
+        return x.numel() == n_units or super()._is_bernoulli(x, n_units)
 
     @override
     def _fixed_probabilities(self, x: Tensor, n_units: int) -> Tensor | None:
-        too_few = self._has_too_few_rows(x, n_units)
-        # Only the first batch speaks for the run: an epoch's last one is often small.
+        is_single_row = x.numel() == n_units
+        # Only the first batch can cause the warning, since an epoch's last one is often small.
         if not torch.compiler.is_compiling() and not self._has_trained:
             self._has_trained = True
-            if too_few:
-                rows = "a single row" if self._sampler else f"fewer than {_FEWEST_ROWS} rows"
+            if is_single_row:
                 warnings.warn(
-                    f"Evolutional dropout acts as standard dropout on batches of {rows}, which "
-                    "are too small to show which units are large.",
+                    "Evolutional dropout acts as standard dropout on batches of a single row, "
+                    "which cannot show which units are large.",
                     stacklevel=1,
                 )
-        return uniform_probabilities(x, n_units) if too_few else None
+        return uniform_probabilities(x, n_units) if is_single_row else None
 
     @override
     def _record(self, probabilities: Tensor) -> None:
-        compiling = torch.compiler.is_compiling()
-        if not compiling or self._record_when_compiled:
-            self.probabilities, self._borrowed = probabilities, compiling
+        if not torch.compiler.is_compiling():
+            # `nn.Module.__setattr__` would take a noticeable share of a fused call's time.
+            self.__dict__.update(probabilities=probabilities, _borrowed=False)
+        elif self._record_when_compiled:
+            self.probabilities, self._borrowed = probabilities, True
 
     def _own_probabilities(self) -> None:
         """Copy what a compiled graph recorded. Call it before the next graph runs."""
@@ -190,7 +209,7 @@ class EvolutionalDropout(SampledDropout):
             self._borrowed = False
             try:
                 self.probabilities = self.probabilities.clone()
-            except RuntimeError:  # Already overwritten, by a second graph in the same step.
+            except RuntimeError:  # A second graph in the same step has already overwritten them.
                 self.probabilities = None
 
 
@@ -208,7 +227,7 @@ class MultinomialDropout(SampledDropout):
     """
 
     probabilities: Tensor | None
-    # Where the layer has been moved to, which it must know even while it has no buffer.
+    # A layer with no buffer yet must still know its device, to load probabilities onto it.
     _device = torch.device("cpu")
 
     def __init__(
@@ -224,7 +243,7 @@ class MultinomialDropout(SampledDropout):
         checked = None if probabilities is None else checked_probabilities(probabilities)
         self.register_buffer("probabilities", checked)
         self._device = torch.empty(0).device
-        self._keep: tuple[Tensor, tuple[int, int], Tensor] | None = None
+        self._keep: tuple[Tensor, tuple[int, float, int], Tensor] | None = None
 
     @override
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
@@ -251,17 +270,18 @@ class MultinomialDropout(SampledDropout):
     @override
     def _sparse_chances(self, x: Tensor, columns: Tensor, k: int, bernoulli: bool) -> Tensor:
         n_units = x.shape[1]
+        floor = lowest_chance(self.p, self.k, n_units)
         if self.probabilities is None:
-            chance = min(1, k / n_units) if bernoulli else 1 / n_units
+            chance = min(1, max(floor, k / n_units)) if bernoulli else 1 / n_units
             device = sparse.drawing_device(x)
             return torch.full(columns.shape, chance, dtype=torch.float64, device=device)
         fixed = self._fixed_probabilities(x, n_units)
         if not bernoulli:
             return fixed[columns]
         # Finding the chances sorts all d probabilities, which a sparse step cannot afford.
-        key = (k, 0 if fixed.is_inference() else fixed._version)
+        key = (k, floor, 0 if fixed.is_inference() else fixed._version)
         if self._keep is None or self._keep[0] is not fixed or self._keep[1] != key:
-            self._keep = (fixed, key, keep_probabilities(fixed, k))
+            self._keep = (fixed, key, keep_probabilities(fixed, k, floor))
         return self._keep[2][columns]
 
 

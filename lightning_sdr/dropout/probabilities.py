@@ -35,7 +35,7 @@ def sum_of_squares(x: Tensor, units: str | None) -> Tensor:
 def unit_norms(x: Tensor, units: str | None) -> Tensor:
     """Return the roots of `sum_of_squares`."""
     others = split_axes(x.shape, units).other_axes
-    # One launch and no temporary; but on a CPU this reduction is not vectorised.
+    # `vector_norm` needs one launch and no temporary, but is not vectorised on a CPU.
     if others and x.layout == torch.strided and not x.is_cpu:
         dtype = at_least_float32(x.dtype)
         norms: Tensor = torch.linalg.vector_norm(x.detach(), dim=others, dtype=dtype)
@@ -91,12 +91,13 @@ def checked_probabilities(probabilities: Tensor | Sequence[float]) -> Tensor:
     return weights / weights.sum()
 
 
-def keep_probabilities(probabilities: Tensor, k: int) -> Tensor:
-    """Return min(1, c·pᵢ), with c such that k units are kept on average; 1 where pᵢ is 0."""
-    # If the j largest are capped at 1, the others share k − j. The true c is the largest such.
-    # Summed as integers: in deterministic mode, older CUDA kernels refuse a float `cumsum`.
+def keep_probabilities(probabilities: Tensor, k: int, floor: float) -> Tensor:
+    """Return c·pᵢ clamped to [floor, 1], with c such that Σ min(1, c·pᵢ) = k; 1 where pᵢ is 0."""
+    # If the j largest are capped at 1, the others share k − j, which gives one c for each j. The
+    # right c is the largest of these. The sums are of integers, because older CUDA kernels refuse
+    # a `cumsum` of floats in deterministic mode.
     masses = probabilities * 2.0**61
     uncapped_mass = masses.sort().values.long().cumsum(0)[-k:].to(masses.dtype)
     left = torch.arange(k - len(uncapped_mass) + 1, k + 1, device=masses.device)
     c = (left / uncapped_mass).max()
-    return (masses * c).clamp_(max=1).masked_fill_(masses.logical_not(), 1)
+    return (masses * c).clamp_(floor, 1).masked_fill_(masses.logical_not(), 1)

@@ -1,68 +1,112 @@
-"""What surgery leaves in a model. All of it pickles, and none of it has state to save."""
+"""What surgery leaves in a model. All of it pickles, and none of it has state to save.
+
+No module is exchanged. A dropout module gets another `forward`, as an attribute of the instance, so
+it keeps its class, hooks and settings for all code that looks for it or holds it.
+"""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor, nn
+from torch.nn import functional as F  # noqa: F401 (TorchScript looks for it here.)
 from torch.nn.modules.dropout import _DropoutNd
 from typing_extensions import override
 
 from lightning_sdr._errors import RefusalError
+from lightning_sdr.dropout.inputs import is_whole_batch
 from lightning_sdr.dropout.layers import EvolutionalDropout
 
+# Models that earlier releases pickled with their dropout replaced refer to these names.
+EvolutionalDropout1d = EvolutionalDropout2d = EvolutionalDropout3d = EvolutionalDropout
 
-class UnbatchedAwareDropout(EvolutionalDropout):
-    """Stands in for `Dropout1d` or `Dropout3d`, which also take an input with no batch axis."""
+_DIMS_WITHOUT_BATCH = {nn.Dropout1d: 2, nn.Dropout3d: 4}
+_Method = TypeVar("_Method", bound=Callable[..., Any])
 
-    unbatched_dims: int
 
+def _scripted_as(source: Callable[..., Any]) -> Callable[[_Method], _Method]:
+    """Make TorchScript compile `source` in a method's place, with the names of this file."""
+
+    def decorate(method: _Method) -> _Method:
+        vars(method)["__wrapped__"] = source
+        return method
+
+    return decorate
+
+
+class StandIn(EvolutionalDropout):
+    """The layer that does a dropout module's work. A rate that is set on either holds for both."""
+
+    _replaced: _DropoutNd
+
+    def __init__(self, replaced: _DropoutNd, p: float, units: str | None, sampler: str | None):
+        vars(self)["_replaced"] = replaced
+        super().__init__(p, units=units, sampler=sampler)
+
+    @property
     @override
-    def forward(self, input: Tensor) -> Tensor:
-        if input.dim() == self.unbatched_dims:
-            return super().forward(input.unsqueeze(0)).squeeze(0)
-        return super().forward(input)
+    def p(self) -> float:
+        return self._replaced.p
+
+    @p.setter
+    def p(self, p: float) -> None:
+        self._replaced.p = p
 
 
-# A schedule that looks for its layers with `isinstance` still finds these.
-class EvolutionalDropout1d(UnbatchedAwareDropout, nn.Dropout1d):
-    unbatched_dims = 2
+class Replacement:
+    """Sends a dropout module's training batches to `layer`, and leaves it all other input."""
+
+    def __init__(self, module: _DropoutNd, layer: StandIn) -> None:
+        self.module = module
+        self.layer = layer
+        self.earlier = vars(module).get("forward")
+        self.active = True
+        vars(module)["forward"] = getattr(self, REPLACEABLE[type(module)])
+
+    def remove(self) -> None:
+        # Another library may have wrapped the `forward` since, and will go on calling it.
+        self.active = False
+        if getattr(self.module.forward, "__self__", None) is self:
+            del vars(self.module)["forward"]
+            if self.earlier is not None:
+                vars(self.module)["forward"] = self.earlier
+
+    def _forward(self, x: Tensor) -> Tensor:
+        kind = type(self.module)
+        if not (self.active and self.module.training and is_whole_batch(x)):
+            standard: Tensor = self.earlier(x) if self.earlier else kind.forward(self.module, x)
+            return standard
+        if x.dim() == _DIMS_WITHOUT_BATCH.get(kind):
+            return self.layer.forward(x.unsqueeze(0)).squeeze(0)
+        return self.layer.forward(x)
+
+    @_scripted_as(nn.Dropout.forward)
+    def dropout(self, input: Tensor) -> Tensor:
+        return self._forward(input)
+
+    @_scripted_as(nn.Dropout1d.forward)
+    def dropout1d(self, input: Tensor) -> Tensor:
+        return self._forward(input)
+
+    @_scripted_as(nn.Dropout2d.forward)
+    def dropout2d(self, input: Tensor) -> Tensor:
+        return self._forward(input)
+
+    @_scripted_as(nn.Dropout3d.forward)
+    def dropout3d(self, input: Tensor) -> Tensor:
+        return self._forward(input)
 
 
-class EvolutionalDropout2d(EvolutionalDropout, nn.Dropout2d):
-    pass
-
-
-class EvolutionalDropout3d(UnbatchedAwareDropout, nn.Dropout3d):
-    unbatched_dims = 4
-
-
-# Exact types only: a subclass may do anything in its forward.
-STAND_INS: dict[type[nn.Module], type[EvolutionalDropout]] = {
-    nn.Dropout: EvolutionalDropout,
-    nn.Dropout1d: EvolutionalDropout1d,
-    nn.Dropout2d: EvolutionalDropout2d,
-    nn.Dropout3d: EvolutionalDropout3d,
+# The method that becomes a module's `forward`. A subclass has none, as its own may do anything.
+REPLACEABLE: dict[type[nn.Module], str] = {
+    nn.Dropout: "dropout",
+    nn.Dropout1d: "dropout1d",
+    nn.Dropout2d: "dropout2d",
+    nn.Dropout3d: "dropout3d",
 }
 
 
-def share_attributes(stand_in: EvolutionalDropout, old: _DropoutNd) -> Callable[[], None]:
-    """Give both layers one rate, mode and set of hooks, so that either can be scheduled.
-
-    The result parts them again. The old layer keeps any rate that was set in between.
-    """
-    shared, own_rate, given_rate = vars(old), old.p, stand_in.p
-    added = vars(stand_in).keys() - shared.keys()
-    shared.update({key: vars(stand_in)[key] for key in added}, p=given_rate)
-    stand_in.__dict__ = shared
-
-    def part() -> None:
-        stand_in.__dict__ = dict(shared)
-        for key in added:
-            del shared[key]
-        if old.p == given_rate:
-            old.p = own_rate
-
-    return part
+def _no_hook(module, inputs: tuple[Tensor], output: Tensor) -> Tensor:  # type: ignore[no-untyped-def]
+    return output
 
 
 class DropoutHook:
@@ -75,6 +119,11 @@ class DropoutHook:
     def __call__(self, module: nn.Module, inputs: object, output: Any) -> Any:
         # The layer is no child of the model, so it stays in training mode and is skipped here.
         return self._drop(output) if module.training else output
+
+    @_scripted_as(_no_hook)
+    def evolutional_dropout(self, module: nn.Module, inputs: object, output: Any) -> Any:
+        """The hook as a method, since TorchScript refuses a hook that is not a function."""
+        return self(module, inputs, output)
 
     def _drop(self, output: Any) -> Any:
         if isinstance(output, Tensor):

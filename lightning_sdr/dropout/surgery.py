@@ -5,16 +5,19 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from torch import nn
+from torch.jit._script import RecursiveScriptModule
 from torch.nn.modules.dropout import _DropoutNd
 
 from lightning_sdr._checks import check_choice, check_number
 from lightning_sdr._errors import RefusalError
 from lightning_sdr._names import as_globs, matching, plain_name, some_names
-from lightning_sdr.dropout.layers import LOWEST_MULTINOMIAL_RATE, SAMPLERS, EvolutionalDropout
-from lightning_sdr.dropout.stand_ins import STAND_INS, DropoutHook, share_attributes
+from lightning_sdr.dropout.layers import SAMPLERS, EvolutionalDropout
+from lightning_sdr.dropout.stand_ins import REPLACEABLE, DropoutHook, Replacement, StandIn
 from lightning_sdr.dropout.units import UNITS
 
 Globs = str | Sequence[str] | None
+# Multinomial masks have about 1/p times the variance of standard dropout.
+_LOWEST_QUIET_RATE = 0.3
 
 
 class Injection:
@@ -78,7 +81,7 @@ class Surgery:
             else:
                 self._add(model, self.after, injection)
             self._warn(model, injection)
-        except BaseException:  # A warning may be set to raise.
+        except BaseException:  # The user may have turned warnings into errors.
             injection.remove()
             raise
         return injection
@@ -94,47 +97,50 @@ class Surgery:
         modules: dict[str, nn.Module] = {}
         for path, module in model.named_modules(remove_duplicate=False):
             if name := plain_name(path):
-                modules.setdefault(name, module)  # A wrapper comes before what it wraps.
+                modules.setdefault(name, module)  # A wrapper has the name of what it wraps.
         chosen = {modules[name] for name in matching("after", after, modules, "module")}
         chosen &= self._select(modules, "module")
         for name, module in modules.items():
-            if module in chosen:
+            if module in chosen and isinstance(module, RecursiveScriptModule):
+                injection.skipped[name] = "TorchScript"
+            elif module in chosen:
                 chosen.remove(module)
                 layer = EvolutionalDropout(self.p or 0, units=self.units, sampler=self.sampler)
                 injection.layers[name] = layer
-                hook = module.register_forward_hook(DropoutHook(name, layer))
+                hook = module.register_forward_hook(DropoutHook(name, layer).evolutional_dropout)
                 injection._undo.append(hook.remove)
 
     def _replace(self, model: nn.Module, injection: Injection) -> None:
         paths = dict(model.named_modules(remove_duplicate=False))
         dropouts = {path: m for path, m in paths.items() if path and isinstance(m, _DropoutNd)}
         chosen = self._select({plain_name(p): m for p, m in dropouts.items()}, "dropout layer")
-        stand_ins: dict[nn.Module, EvolutionalDropout] = {}
-        for path, old in dropouts.items():
-            if type(old) not in STAND_INS:
-                injection.skipped[plain_name(path)] = type(old).__name__
-            elif old not in chosen:
+        replaced: set[nn.Module] = set()
+        for path, module in dropouts.items():
+            if type(module) not in REPLACEABLE:
+                injection.skipped[plain_name(path)] = type(module).__name__
+            elif module not in chosen:
                 injection.skipped[plain_name(path)] = "not selected"
-            else:
-                if old not in stand_ins:
-                    stand_ins[old] = injection.layers[plain_name(path)] = self._stand_in(old)
-                    injection._undo.append(share_attributes(stand_ins[old], old))
-                parent, _, key = path.rpartition(".")
-                _swap(paths[parent], key, old, stand_ins[old])
-                injection._undo.append(partial(_swap, paths[parent], key, stand_ins[old], old))
-        for path, module in model.named_modules():
-            if isinstance(module, nn.MultiheadAttention | nn.RNNBase) and module.dropout > 0:
+            elif module not in replaced:
+                replaced.add(module)
+                injection.layers[plain_name(path)] = self._stand_in(module, injection)
+        for path, other in model.named_modules():
+            if isinstance(other, nn.MultiheadAttention | nn.RNNBase) and other.dropout > 0:
                 injection.skipped[plain_name(path)] = "a built-in rate, not a layer"
+            elif "Dropout" in getattr(other, "original_name", ""):  # The class before scripting.
+                injection.skipped[plain_name(path)] = "TorchScript"
 
-    def _stand_in(self, old: _DropoutNd) -> EvolutionalDropout:
-        p = old.p if self.p is None else self.p
-        units = self.units or (None if type(old) is nn.Dropout else "channel")
-        return STAND_INS[type(old)](p, units=units, sampler=self.sampler)
+    def _stand_in(self, module: _DropoutNd, injection: Injection) -> StandIn:
+        p = module.p if self.p is None else self.p
+        units = self.units or (None if type(module) is nn.Dropout else "channel")
+        injection._undo.append(partial(_restore_rate, module, module.p, p))
+        layer = StandIn(module, p, units, self.sampler)
+        injection._undo.append(Replacement(module, layer).remove)
+        return layer
 
     def _warn(self, model: nn.Module, injection: Injection) -> None:
         rates = [layer.p for layer in injection.layers.values() if layer.p > 0]
         has_own = any(isinstance(m, EvolutionalDropout) and m.p > 0 for m in model.modules())
-        if rates and min(rates) < LOWEST_MULTINOMIAL_RATE and self.sampler == "multinomial":
+        if rates and min(rates) < _LOWEST_QUIET_RATE and self.sampler == "multinomial":
             message = (
                 f"At p={min(rates):g}, multinomial masks have about {1 / min(rates):.0f} times the "
                 'variance of standard dropout; sampler="bernoulli" keeps the usual strength.'
@@ -151,10 +157,9 @@ class Surgery:
         warnings.warn(message, stacklevel=4)
 
 
-def _swap(parent: nn.Module, key: str, present: nn.Module, wanted: nn.Module) -> None:
-    # Something else may have been put there since, and a shared parent is visited twice.
-    if parent._modules.get(key) is present:
-        parent._modules[key] = wanted.train(present.training)
+def _restore_rate(module: _DropoutNd, own: float, given: float) -> None:
+    if module.p == given:  # Otherwise a schedule has set the rate, and that one stays.
+        module.p = own
 
 
 def inject_evolutional_dropout(
@@ -167,9 +172,10 @@ def inject_evolutional_dropout(
     units: str | None = None,
     sampler: str | None = None,
 ) -> Injection:
-    """Replace the model's dropout layers in place, and return a handle with `.remove()`.
+    """Make the model's dropout layers evolutional, and return a handle with `.remove()`.
 
-    A glob that matches nothing is an error. A layer's `inplace` is ignored.
+    The modules keep their classes. A glob that matches nothing is an error. A layer's `inplace`
+    is ignored.
 
     Args:
         p: One rate for every layer. By default each keeps its own.
@@ -178,6 +184,6 @@ def inject_evolutional_dropout(
         include: Globs on module names. Only these are changed.
         exclude: Globs on module names. These are left alone.
         units: As in `EvolutionalDropout`. By default `"channel"` for `Dropout1d/2d/3d`.
-        sampler: As in `EvolutionalDropout`. By default each layer's follows its rate.
+        sampler: As in `EvolutionalDropout`. By default `"bernoulli"`.
     """
     return Surgery(p, after, include, exclude, units, sampler).apply(model)

@@ -23,13 +23,13 @@ class Axes(NamedTuple):
 
 
 def split_axes(shape: Sequence[int], units: str | None) -> Axes:
-    dims = len(shape)
-    # Under "element", the noise of a sequence would depend on how far it is padded.
+    shape, dims = tuple(shape), len(shape)  # Slicing a `torch.Size` is several times slower.
+    # 3-D input defaults to "last", as under "element" a sequence's padding would change its noise.
     if dims < 2 or units == "last" or (units is None and dims == 3):
         first, end = dims - 1, dims
     else:
         first, end = 1, 2 if units == "channel" else dims
-    rows, own = tuple(shape[:first]), tuple(shape[first:end])
+    rows, own = shape[:first], shape[first:end]
     others = (*range(first), *range(end, dims))
     return Axes(math.prod(rows), math.prod(own), rows, own + (1,) * (dims - end), others)
 

@@ -1,4 +1,5 @@
 import copy
+import dataclasses
 
 import lightning.pytorch as pl
 import pytest
@@ -51,15 +52,24 @@ def fit(model=None, *others, seed=0, ckpt_path=None, callback=None, **options):
     return model, callback
 
 
+def sampler_of(module):
+    """Tell the sampler from its masks, on one large unit among small ones."""
+    x = torch.tensor([1e4] + [1.0] * 19).repeat(500, 1)
+    with torch.random.fork_rng(devices=[]):
+        largest = (copy.deepcopy(module).train()(x) / x)[:, 0]
+    return "bernoulli" if largest.eq(1).all() else "multinomial" if largest.all() else "standard"
+
+
 def test_dropout_is_evolutional_during_the_fit_only_and_that_is_said_once(monkeypatch):
     model, seen = Model(), []
     original = model.net[1]
-    watch = LambdaCallback(on_train_batch_start=lambda *_: seen.append(type(model.net[1])))
+    watch = LambdaCallback(on_train_batch_start=lambda *_: seen.append(sampler_of(model.net[1])))
     said = []
     monkeypatch.setattr("lightning_sdr.callbacks.evolutional_dropout.rank_zero_info", said.append)
     fit(model, watch)
-    assert seen == [EvolutionalDropout] * 8
+    assert seen == ["bernoulli"] * 8
     assert model.net[1] is original
+    assert sampler_of(original) == "standard"
     assert said == ["Evolutional dropout replaced net.1 (p=0.5)."]
 
 
@@ -105,32 +115,70 @@ def test_resume_continues_the_masks_whatever_the_new_seed(step):
 
 def samplers_used(**options):
     model, seen = Model(), set()
-    model.net[1].p = 0.1
-    watch = LambdaCallback(on_train_batch_start=lambda *_: seen.add(model.net[1].sampler))
+    watch = LambdaCallback(on_train_batch_start=lambda *_: seen.add(sampler_of(model.net[1])))
     return seen, fit(model, watch, **options)[1].state_dict()
 
 
 @pytest.mark.parametrize(
     ("version", "given", "used", "stored"),
     [
-        (1, None, "multinomial", "multinomial"),
-        (1, "bernoulli", "bernoulli", "bernoulli"),
+        (1, None, "bernoulli", None),
+        (1, "multinomial", "multinomial", "multinomial"),
         (2, None, "bernoulli", None),
     ],
 )
-def test_stored_checkpoints_continue_with_their_sampler(version, given, used, stored):
+def test_stored_checkpoints_continue_with_the_default_unless_a_sampler_is_named(
+    version, given, used, stored
+):
     path = FIXTURES / f"evolutional-dropout-v{version}.ckpt"
     seen, state = samplers_used(ckpt_path=path, callback=EvolutionalDropoutCallback(sampler=given))
     assert seen == {used}
     assert state == {"version": 2, "seed": 1234, "sampler": stored}
 
 
-def test_a_resumed_sampler_outlasts_a_second_resume_but_not_a_new_fit():
-    callback, saves = EvolutionalDropoutCallback(), ModelCheckpoint("saves", "again")
-    fit(None, saves, ckpt_path=FIXTURES / "evolutional-dropout-v1.ckpt", callback=callback)
+def test_a_named_sampler_outlasts_a_resume_but_not_a_new_fit():
+    named, callback = (
+        EvolutionalDropoutCallback(sampler="multinomial"),
+        EvolutionalDropoutCallback(),
+    )
+    fit(None, ModelCheckpoint("saves", "named"), callback=named)
     with pytest.warns(UserWarning, match="ModelCheckpoint"):
-        assert samplers_used(ckpt_path="saves/again.ckpt", max_epochs=3)[0] == {"multinomial"}
+        seen, state = samplers_used(ckpt_path="saves/named.ckpt", max_epochs=3, callback=callback)
+    assert (seen, state["sampler"]) == ({"multinomial"}, "multinomial")
     assert samplers_used(callback=callback)[0] == {"bernoulli"}
+
+
+@pytest.mark.parametrize(
+    "field", dataclasses.fields(EvolutionalDropoutCallback), ids=lambda f: f.name
+)
+def test_assigning_to_a_field_works_or_is_refused(field):
+    callback = EvolutionalDropoutCallback()
+    if field.name == "log_histograms":
+        callback.log_histograms = True
+        with pytest.warns(UserWarning, match="without a TensorBoardLogger"):
+            fit(callback=callback)
+    else:
+        with pytest.raises(AttributeError, match=f"{field.name} cannot be changed"):
+            setattr(callback, field.name, 0.1)
+        assert getattr(callback, field.name) is None
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.*", "ignore:.*to_torchscript.*")
+@pytest.mark.parametrize("method", ["script", "trace"])
+def test_a_model_with_a_scripted_part_is_exported_during_the_fit(method):
+    class Exporting(Model):
+        def forward(self, x):
+            return self.net(x)
+
+        def on_train_epoch_end(self):
+            exported = self.to_torchscript(method=method, example_inputs=x)
+            torch.testing.assert_close(exported(x), self.net[2](self.net[0](x)))
+            seen.append(sampler_of(self.net[1]))
+
+    model, x, seen = Exporting(), torch.randn(3, 4), []
+    model.net[0] = torch.jit.script(model.net[0])
+    fit(model)
+    assert seen == ["bernoulli"] * 2
 
 
 def test_newer_format_is_refused():
@@ -164,7 +212,7 @@ def test_generator_and_model_are_put_back_however_a_batch_ends(ending):
     else:
         fit(model, seed=5)
     assert torch.get_rng_state().equal(expected)
-    assert type(model.net[1]) is nn.Dropout
+    assert sampler_of(model.net[1]) == "standard"
 
 
 @pytest.mark.filterwarnings("ignore:You're using the WeightAveraging callback")
@@ -230,11 +278,11 @@ def test_tuner_leaves_the_model_whole_and_a_fit_follows():
     model, callback = Model(), EvolutionalDropoutCallback()
     trainer = quiet_trainer(callback, max_epochs=1)
     Tuner(trainer).lr_find(model, num_training=14, max_lr=0.01)
-    assert type(model.net[1]) is nn.Dropout
+    assert sampler_of(model.net[1]) == "standard"
     trainer.fit(model)
     assert list(callback.probabilities) == ["net.1"]
     assert trainer.global_step == 4
-    assert type(model.net[1]) is nn.Dropout
+    assert sampler_of(model.net[1]) == "standard"
 
 
 def test_both_spellings_of_lightning_draw_the_same_masks():
@@ -280,10 +328,11 @@ def test_a_dropout_schedule_holds_during_the_fit_and_after(kind, held, given, at
             if batch_idx == 1:
                 (found,) = [layer] if held else [m for m in self.modules() if isinstance(m, kind)]
                 setattr(found, attribute, off)
-            dropped.append(self.extra(torch.ones(8, 20, 4, 2)).eq(0).any().item())
+            dropped.append(self.extra(x).eq(0).any().item())
             return super().training_step(batch, batch_idx)
 
     module, layer, dropped = Scheduled(), kind(0.5), []
+    x = torch.ones((8, 20, 4) if kind is nn.Dropout1d else (8, 20, 4, 2))
     module.extra, attributes = layer, set(vars(layer))
     quiet_trainer(EvolutionalDropoutCallback(given), max_steps=3, limit_val_batches=0).fit(
         module, loader()

@@ -48,7 +48,6 @@ def assert_right_law(layer, sampler, device="cpu"):
     if sampler == "multinomial":
         assert fit_to_multinomial(mask.double() * 2 * probabilities, 2, probabilities) > ALPHA
     else:
-        torch.testing.assert_close(
-            (mask > 0).double().mean(0), 2 * probabilities, atol=0.015, rtol=0
-        )
+        keep = torch.tensor([0.8, 0.6, 0.4, 1 / 3], dtype=torch.float64)  # The last is the floor.
+        torch.testing.assert_close((mask > 0).double().mean(0), keep, atol=0.015, rtol=0)
         assert mask.mean() == pytest.approx(1, abs=0.02)

@@ -19,7 +19,7 @@ from lightning_sdr.dropout import (
     MultinomialDropout,
     dense,
 )
-from lightning_sdr.dropout.intervals import TICKETS, interval_ends, random_tickets
+from lightning_sdr.dropout.intervals import RANDOM_RANGE, interval_ends, random_integers
 from lightning_sdr.dropout.sparse import drawing_device
 from tests.dropout.laws import ALPHA, assert_right_law, fit_to_multinomial, seeded_pass
 from tests.helpers import (
@@ -74,20 +74,22 @@ def test_counts_are_multinomial_around_dead_units(accelerator):
 
 
 @pytest.mark.parametrize("n_units", [1, 7, 300_000])
-def test_every_live_unit_gets_its_share_of_the_tickets(n_units, accelerator):
+def test_every_live_unit_gets_its_share_of_the_range(n_units, accelerator):
     weights = (8 * torch.randn(n_units)).exp() * (torch.arange(n_units) % 3 != 1)
     probabilities = weights / weights.sum()
     ends = interval_ends(probabilities.to(accelerator)).cpu()
-    tickets = torch.cat([ends[:1], ends.diff()])
-    assert tickets.sum() == TICKETS
-    assert (tickets > 0).equal(probabilities > 0)
-    assert (tickets.double() / TICKETS - probabilities).abs().sum() < 1e-6 + 5 * n_units / TICKETS
+    widths = torch.cat([ends[:1], ends.diff()])
+    assert widths.sum() == RANDOM_RANGE
+    assert (widths > 0).equal(probabilities > 0)
+    assert (
+        widths.double() / RANDOM_RANGE - probabilities
+    ).abs().sum() < 1e-6 + 5 * n_units / RANDOM_RANGE
 
 
-def test_the_first_and_last_ticket_of_an_interval_draw_its_unit(accelerator, monkeypatch):
-    ends = [0, TICKETS // 4 - 1, TICKETS // 4, TICKETS - 1]
-    tickets = torch.tensor(ends, device=accelerator)[:, None]
-    monkeypatch.setattr(dense, "random_tickets", lambda *_: tickets)
+def test_the_first_and_last_integer_of_an_interval_draw_its_unit(accelerator, monkeypatch):
+    ends = [0, RANDOM_RANGE // 4 - 1, RANDOM_RANGE // 4, RANDOM_RANGE - 1]
+    integers = torch.tensor(ends, device=accelerator)[:, None]
+    monkeypatch.setattr(dense, "random_integers", lambda *_: integers)
     layer = MultinomialDropout(probabilities=[0, 1, 0, 3], k=1).to(accelerator)
     masks = layer(torch.ones(4, 4, device=accelerator)).cpu()
     torch.testing.assert_close(masks, torch.tensor([[1.0, 4, 1, 0]] * 2 + [[1, 0, 1, 4 / 3]] * 2))
@@ -163,13 +165,13 @@ def test_compiles_to_one_graph(sampler):
     assert seeded_pass(layer, torch.empty(8, 32, device="meta"))[1].shape == (8, 32)
 
 
-def test_compiled_tickets_are_uniform_even_from_a_float_s_bits(monkeypatch):
+def test_compiled_integers_are_uniform_even_from_a_float_s_bits(monkeypatch):
     monkeypatch.setattr(torch.compiler, "is_compiling", lambda: True)
     monkeypatch.setattr(torch, "randint", lambda high, size, **_: (torch.rand(size) * high).long())
-    tickets = random_tickets((100, 1000), torch.device("cpu")).flatten()
+    integers = random_integers((100, 1000), torch.device("cpu")).flatten()
     for shift in (0, 6, 12, 18, 24):
-        assert stats.chisquare((tickets >> shift & 63).bincount(minlength=64)).pvalue > ALPHA
-    assert tickets.max() < TICKETS
+        assert stats.chisquare((integers >> shift & 63).bincount(minlength=64)).pvalue > ALPHA
+    assert integers.max() < RANDOM_RANGE
 
 
 @compiling

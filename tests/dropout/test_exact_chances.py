@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from lightning_sdr.dropout import MultinomialDropout, dense
-from lightning_sdr.dropout.intervals import TICKETS
+from lightning_sdr.dropout.intervals import RANDOM_RANGE
 
 
 @pytest.mark.parametrize(
@@ -23,13 +23,14 @@ def test_every_16_bit_word_together_gives_a_mean_of_exactly_one(monkeypatch):
     torch.testing.assert_close(masks.mean(0), torch.ones(4, dtype=torch.float64))
 
 
-def test_on_an_accelerator_a_unit_is_kept_for_exactly_its_tickets(monkeypatch):
-    tickets = torch.tensor([0, 1, TICKETS // 4 - 1, TICKETS // 4])[:, None].expand(4, 3)
-    monkeypatch.setattr(dense, "random_tickets", lambda *_: tickets)
+def test_on_an_accelerator_a_unit_is_kept_for_exactly_the_integers_below_its_threshold(monkeypatch):
+    drawn = torch.tensor([0, 1, RANDOM_RANGE // 4 - 1, RANDOM_RANGE // 4])[:, None].expand(4, 3)
+    monkeypatch.setattr(dense, "random_integers", lambda *_: drawn)
     monkeypatch.setattr(torch.Tensor, "is_cpu", False, raising=False)
     layer = MultinomialDropout(probabilities=[1e-12, 1, 3], k=1, sampler="bernoulli")
     masks = layer(torch.ones(4, 3))
-    assert masks[:, :2].T.tolist() == [[TICKETS, 0, 0, 0], [4, 4, 4, 0]]
+    assert masks[:, 0].tolist() == pytest.approx([5, 5, 0, 0])  # The floor is 1/5.
+    assert masks[:, 1].tolist() == [4, 4, 4, 0]
 
 
 def test_sparse_rows_keep_everything_when_there_are_more_draws_than_units():

@@ -20,7 +20,7 @@ def figures(label, text):
 def test_own_module_learns_the_digits(monkeypatch, capsys):
     output = run("evolutional_dropout.py", monkeypatch, capsys)
     assert figures("Test accuracy:", output)[0] > 0.93
-    assert figures("net.2: the strongest unit is drawn", output)[0] > 1.5
+    assert figures("net.2: the strongest unit is", output)[0] > 1.5
 
 
 def test_theory_gains_on_raw_digits_and_is_uniform_after_normalising(monkeypatch, capsys):

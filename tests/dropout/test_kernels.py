@@ -8,12 +8,14 @@ import torch
 from scipy import stats
 from torch import nn
 from torch._subclasses import FakeTensorMode
+from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
 from benchmarks.bench_dropout import count_launches
 from lightning_sdr import _triton
 from lightning_sdr.dropout import EvolutionalDropout, MultinomialDropout, fused
+from lightning_sdr.dropout.inputs import is_plain
 from lightning_sdr.dropout.probabilities import keep_probabilities
 from lightning_sdr.dropout.units import split_axes
 from tests.dropout.laws import ALPHA, assert_right_law, fit_to_multinomial, seeded_pass
@@ -68,12 +70,14 @@ def assert_like_the_torch_form(x, units, sampler, p=0.5):
     mask = mask.reshape(axes.n_rows, axes.n_units, -1)
     assert mask.eq(mask[..., :1]).all()
     chances = oracle.probabilities.double()
-    means = keep_probabilities(chances, k) if sampler == "bernoulli" else k * chances
+    means = (
+        keep_probabilities(chances, k, (1 - p) / (1 + p)) if sampler == "bernoulli" else k * chances
+    )
     counts = (mask[..., 0] * means)[:, chances > 0]
     assert mask[:, chances == 0].eq(1).all()
     torch.testing.assert_close(counts, counts.round(), atol=0, rtol=2e-3)
     if sampler == "bernoulli":
-        expected = axes.n_rows * min(k, counts.shape[1])
+        expected = axes.n_rows * means[chances > 0].sum()
         assert counts.round().max() == 1
         assert abs(counts.sum() - expected) < 3 * expected**0.5
     else:
@@ -133,7 +137,7 @@ def test_a_program_that_sums_several_tiles(device, monkeypatch):
 def test_keep_chances_match_the_sort_over_twelve_orders_of_magnitude(k, device):
     layer = MultinomialDropout(probabilities=torch.logspace(0, -12, 40), k=k, sampler="bernoulli")
     _, mask = fused_pass(layer.to(device), torch.ones(200, 40, device=device))
-    keep = keep_probabilities(layer.probabilities.double(), k).float()
+    keep = keep_probabilities(layer.probabilities.double(), k, min(1, k / (80 - k))).float()
     torch.testing.assert_close(mask.amax(0)[keep > 0.05], 1 / keep[keep > 0.05])
 
 
@@ -153,8 +157,9 @@ def test_counts_are_multinomial_around_dead_units(device):
 
 
 def test_bernoulli_patterns_have_the_chances_of_independent_units(device):
-    keep = torch.tensor([1, 0.25, 0.75, 0.5, 0.3, 0.2])
-    layer = MultinomialDropout(probabilities=[20, *keep[1:].tolist()], k=3, sampler="bernoulli")
+    keep = torch.tensor([1, 1 / 3, 0.75, 0.6, 0.4, 1 / 3])  # The floor is 1/3.
+    weights = [20, 0.2, 0.75, 0.6, 0.4, 0.05]
+    layer = MultinomialDropout(probabilities=weights, k=3, sampler="bernoulli")
     kept = fused_pass(layer.to(device), torch.ones(20_000, 6, device=device))[1].cpu() > 0
     assert kept[:, 0].all()
     bits = 2 ** torch.arange(5)
@@ -190,15 +195,17 @@ def test_every_count_equals_that_of_a_plain_loop(sampler, device):
     masks = fused_pass(layer, torch.ones(n_rows, 8, device=device))[1].cpu().numpy()
     torch.manual_seed(1)
     seed, rows = int(torch.randint(2**62, (1,), device=device)), np.arange(n_rows)
+    means = k * shares
     if sampler == "bernoulli":
+        means = means.clip(1 / 7)  # The floor at a rate of 3/4.
         words = np.hstack([philox(seed, 0 * rows + four, rows) for four in range(2)])
-        counts = words // 4 < k * shares * 2**30
+        counts = words // 4 < means * 2**30
     else:
         counts = np.zeros((n_rows, 8))
         for row, (a, b, c, d) in enumerate(philox(seed, rows, 0 * rows)):
             for word in (a << 32 | c, b << 32 | d):
                 counts[row, np.searchsorted(shares.cumsum(), word / 2**64, side="right")] += 1
-    assert ((masks * k * shares).round() == counts)[:, shares > 0].all()
+    assert ((masks * means).round() == counts)[:, shares > 0].all()
 
 
 def test_fixed_probabilities_find_their_units_in_channels_last(device):
@@ -269,6 +276,18 @@ def test_a_gradient_that_has_no_memory(device):
 
 
 @samplers
+def test_batched_gradients_and_forward_mode(sampler, device):
+    layer = EvolutionalDropout(sampler=sampler)
+    x = (torch.rand(8, 6, device=device) + 1).requires_grad_()
+    noisy, directions = layer(x), torch.randn(3, 8, 6, device=device)
+    (batched,) = torch.autograd.grad(noisy, x, directions, is_grads_batched=True)
+    torch.testing.assert_close(batched, directions * noisy / x)
+    with warnings.catch_warnings(action="ignore"), forward_ad.dual_level():
+        noisy, slope = forward_ad.unpack_dual(layer(forward_ad.make_dual(x, directions[0])))
+    torch.testing.assert_close(slope, directions[0] * noisy / x)
+
+
+@samplers
 def test_second_derivatives(sampler, device):
     x = (torch.rand(8, 6, device=device) + 1).requires_grad_()
     noisy = EvolutionalDropout(sampler=sampler)(x)
@@ -311,10 +330,10 @@ def test_what_the_kernels_cannot_serve_takes_the_torch_form(device, monkeypatch)
     gradient = torch.func.grad(lambda x: layer(x).sum())
     with launches() as names:
         outputs = [layer(x.double()), compiled(x), gradient(x)]
-        make_fx(lambda x: outputs.append(fused._is_plain(x)))(x)
+        make_fx(lambda x: outputs.append(is_plain(x)))(x)
         assert outputs.pop() is False
         with FakeTensorMode():
-            layer(torch.empty(8, 6, device=device))
+            MultinomialDropout()(torch.empty(8, 6, device=device))
         for limit, value in [("_MOST_UNITS", 5), ("_MOST_ELEMENTS", 47)]:
             with monkeypatch.context() as patch:
                 patch.setattr(fused, limit, value)

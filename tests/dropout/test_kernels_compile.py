@@ -27,8 +27,8 @@ def test_forward_and_backward_compile(case, bernoulli, capability):
     plan = fused._plan(x.shape, axes, channels_last)
     fixed = torch.ones(1, device="meta") if "fixed" in case else None
     with compiled_for(capability) as compiled:
-        drawn = fused._draw(x, plan, fixed, max(1, axes.n_units // 2), bernoulli)
-        fused._times_mask(x, drawn.mask, plan)
+        drawn = fused._draw(x, plan, fixed, max(1, axes.n_units // 2), 0.3 if bernoulli else None)
+        fused._times_mask(x, drawn.counts, drawn.scales, drawn.centred, plan)
 
     assert len(compiled) == 5 - bernoulli - (fixed is not None)
     for kernel in compiled:

@@ -10,7 +10,6 @@ from torch.nn.utils.rnn import pack_padded_sequence
 from torchvision import models
 
 from lightning_sdr.callbacks.evolutional_dropout import EvolutionalDropoutCallback
-from lightning_sdr.dropout import EvolutionalDropout
 from tests.helpers import quiet_trainer
 
 LENGTHS = [5, 9, 3]
@@ -35,7 +34,7 @@ def fit(net, batches, call=nn.Module.__call__, **options):
     quiet_trainer(callback, max_epochs=1).fit(Wrapped(net, call), batches)
     assert list(net.modules()) == modules
     assert list(net.state_dict()) == keys
-    assert not any(isinstance(m, EvolutionalDropout) or m._forward_hooks for m in modules)
+    assert not any("forward" in vars(m) or m._forward_hooks for m in modules)
     assert all(p.isfinite().all() for p in net.parameters())
     assert not all(map(torch.equal, before, net.parameters()))
     return {name.removeprefix("net."): len(p) for name, p in callback.probabilities.items()}

@@ -14,13 +14,13 @@ def skewed(n_units, spread=3.0, dead=0.2):
     return weights / weights.sum()
 
 
-def tickets_by_bisection(table):
+def words_by_bisection(table):
     """Count each unit's random words through `look_up` alone, which is monotone in a bucket."""
     n = len(table.entries)
     buckets, capacity = torch.arange(n), 2**table.bits // n
 
-    def unit(ticket):
-        return look_up(table, (ticket * n + buckets).to(table.entries.dtype)).long()
+    def unit(high_bits):
+        return look_up(table, (high_bits * n + buckets).to(table.entries.dtype)).long()
 
     low, high = torch.zeros_like(buckets), torch.full_like(buckets, capacity)
     for _ in range(capacity.bit_length()):
@@ -32,15 +32,15 @@ def tickets_by_bisection(table):
 
 def assert_exact_table(probabilities):
     table = alias_table(probabilities, probabilities > 0)
-    drawn = tickets_by_bisection(table)
-    assert drawn[: len(probabilities)].equal(table.tickets)
-    assert table.tickets.sum() == 2**table.bits
-    assert (table.tickets > 0).equal(probabilities > 0)
-    error = (table.tickets.double() / 2**table.bits - probabilities).abs()
+    drawn = words_by_bisection(table)
+    assert drawn[: len(probabilities)].equal(table.numerators)
+    assert table.numerators.sum() == 2**table.bits
+    assert (table.numerators > 0).equal(probabilities > 0)
+    error = (table.numerators.double() / 2**table.bits - probabilities).abs()
     assert error.sum() < 5e-6 + 2 * len(probabilities) / 2**table.bits
 
 
-def test_alias_table_gives_each_unit_exactly_its_tickets():
+def test_alias_table_gives_each_unit_exactly_its_numerator():
     for _ in range(30):
         size, spread, dead = torch.rand(3).tolist()
         assert_exact_table(skewed(int(600**size), 8 * spread, dead))
@@ -121,13 +121,14 @@ def test_keep_probabilities_match_a_root_finder():
             c = optimize.brentq(
                 lambda c, p=probabilities, k=k: float((c * p).clamp(max=1).sum()) - k, 0, 1e12
             )
-            expected[live] = (c * probabilities[live]).clamp(max=1)
-        torch.testing.assert_close(keep_probabilities(probabilities, k), expected)
+            expected[live] = (c * probabilities[live]).clamp(0.05, 1)
+        torch.testing.assert_close(keep_probabilities(probabilities, k, 0.05), expected)
 
 
-def test_bernoulli_units_are_independent_with_capped_chances():
+def test_bernoulli_units_are_independent_with_chances_between_the_floor_and_one():
     layer = MultinomialDropout(probabilities=[20, 1, 3, 0, 4], k=2, sampler="bernoulli")
-    keep = torch.tensor([1, 1 / 8, 3 / 8, 1, 1 / 2])
+    # At the rate of 3/5 that k implies, the floor is 1/4, which lifts the second unit from 1/8.
+    keep = torch.tensor([1, 1 / 4, 3 / 8, 1, 1 / 2])
     noisy = layer(torch.ones(100_000, 5))
     torch.testing.assert_close(noisy, (noisy > 0) / keep)
     torch.testing.assert_close(noisy.mean(0), torch.ones(5), atol=0.035, rtol=0)

@@ -87,6 +87,8 @@ def test_cached_keep_chances_follow_the_probabilities_and_the_rate():
     layer.p = 0.75
     assert layer(x).values().max() == 4
     layer.load_state_dict({"probabilities": torch.tensor([0.125, 0.125, 0.25, 0.5])})
+    assert layer(x).values().max() == pytest.approx(7)  # The floor of 1/7 is above 1/8.
+    layer.p = 0.8  # Still one draw, but a floor of 1/9.
     assert layer(x).values().max() == 8
 
 

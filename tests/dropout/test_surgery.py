@@ -9,6 +9,12 @@ from torch import nn
 from lightning_sdr.dropout import EvolutionalDropout, inject_evolutional_dropout
 
 
+def is_replaced(module):
+    """Standard dropout gives the units of all sizes one scale."""
+    x = torch.arange(1.0, 31).repeat(8, 1)
+    return len((module.train()(x.clone()) / x).round(decimals=3).unique()) > 2
+
+
 def named(**modules):
     return nn.Sequential(OrderedDict(modules))
 
@@ -25,11 +31,11 @@ def model():
 def test_layers_keep_their_rates_and_come_back(model):
     before, keys = list(model.modules()), list(model.state_dict())
     handle = inject_evolutional_dropout(model)
-    assert handle.layers == {"early": model.early, "head.late": model.head.late}
-    assert [(type(m), m.p) for m in handle.layers.values()] == [
-        (EvolutionalDropout, 0.4),
-        (EvolutionalDropout, 0.6),
-    ]
+    assert {name: layer.p for name, layer in handle.layers.items()} == {
+        "early": 0.4,
+        "head.late": 0.6,
+    }
+    assert is_replaced(model.early)
     assert str(handle) == "Evolutional dropout replaced early (p=0.4), head.late (p=0.6)."
     x = torch.randn(8, 30)
     untouched = x.clone()
@@ -39,6 +45,8 @@ def test_layers_keep_their_rates_and_come_back(model):
     assert not list(model.buffers())
     handle.remove()
     handle.remove()
+    assert not is_replaced(model.early)
+    assert vars(model.early).keys() == vars(nn.Dropout()).keys()
     assert list(model.modules()) == before
 
 
@@ -46,19 +54,19 @@ def test_options_reach_the_selected_layers(model):
     handle = inject_evolutional_dropout(
         model, 0.1, include="*l*", exclude=["early"], units="last", sampler="bernoulli"
     )
-    late = model.head.late
+    late = handle.layers["head.late"]
     assert (late.p, late.units, late.sampler) == (0.1, "last", "bernoulli")
-    assert type(model.early) is nn.Dropout
+    assert not is_replaced(model.early)
     assert handle.skipped == {"early": "not selected"}
-
-
-def test_training_mode_is_copied_both_ways(model):
-    model.head.eval()
-    handle = inject_evolutional_dropout(model)
-    assert (model.early.training, model.head.late.training) == (True, False)
-    model.eval()
+    assert model.head.late.p == 0.1
     handle.remove()
-    assert not model.early.training
+    assert model.head.late.p == 0.6
+
+
+def test_a_rate_that_is_set_through_the_handle_holds(model):
+    inject_evolutional_dropout(model).layers["early"].p = 0.0
+    x = torch.randn(8, 30)
+    assert model.early(x) is x
 
 
 def test_shared_layer_is_replaced_under_all_its_names_and_listed_once():
@@ -67,9 +75,9 @@ def test_shared_layer_is_replaced_under_all_its_names_and_listed_once():
     model = named(a=shared, b=block, c=block)
     handle = inject_evolutional_dropout(model, include="c.drop")
     assert list(handle.layers) == ["a"]
-    assert model.a is block.drop is handle.layers["a"]
+    assert is_replaced(model.a)
     handle.remove()
-    assert model.a is block.drop is shared
+    assert not is_replaced(model.a)
 
 
 @pytest.mark.parametrize(
@@ -84,9 +92,9 @@ def test_shared_layer_is_replaced_under_all_its_names_and_listed_once():
 )
 def test_channel_dropout_still_drops_whole_channels(layer_class, shape, mask_dims):
     model = named(drop=layer_class())
-    inject_evolutional_dropout(model)
-    assert isinstance(model.drop, EvolutionalDropout)
+    layer = inject_evolutional_dropout(model).layers["drop"]
     masks = model(torch.ones(shape)).flatten(mask_dims)
+    assert len(layer.probabilities) == 10
     assert masks.eq(masks[..., :1]).all()
     assert masks.eq(0).any()
 
@@ -107,14 +115,14 @@ def test_subclasses_and_built_in_rates_are_left_and_reported():
         "Not replaced (AlphaDropout): alpha. "
         "Not replaced (a built-in rate, not a layer): attention, lstm."
     )
-    assert type(model.custom) is AlwaysOn
+    assert not is_replaced(model.custom)
 
 
 def test_after_is_the_layer_written_into_the_model():
     model, x = named(a=nn.Linear(4, 30), b=nn.Linear(30, 2)), torch.randn(8, 4)
     keys, clean = list(model.state_dict()), model(x)
     torch.manual_seed(1)
-    expected = model.b(EvolutionalDropout(0.4)(model.a(x)))
+    expected = model.b(EvolutionalDropout(0.4, sampler=None)(model.a(x)))
     handle = inject_evolutional_dropout(model, 0.4, after="*", exclude="b")
     for twin in [model, copy.deepcopy(model), pickle.loads(pickle.dumps(model))]:
         torch.manual_seed(1)
@@ -155,7 +163,8 @@ def test_useless_or_harsh_surgery_warns(layer, message):
 def test_warning_raised_as_an_error_leaves_the_model_alone(model):
     with pytest.raises(UserWarning):
         inject_evolutional_dropout(model, 0.1, sampler="multinomial")
-    assert type(model.early) is nn.Dropout
+    assert not is_replaced(model.early)
+    assert model.early.p == 0.4
 
 
 @pytest.mark.parametrize(
@@ -172,7 +181,6 @@ def test_warning_raised_as_an_error_leaves_the_model_alone(model):
     ],
 )
 def test_bad_options_are_named_and_change_nothing(model, options, message):
-    before = list(model.modules())
     with pytest.raises(ValueError, match=message):
         inject_evolutional_dropout(model, **options)
-    assert list(model.modules()) == before
+    assert not is_replaced(model.early)

@@ -3,11 +3,11 @@
 import pytest
 import torch
 from torch import nn
-from torch._subclasses import FakeTensorMode
 from torch.utils.checkpoint import checkpoint
 
 from lightning_sdr.dropout import EvolutionalDropout, MultinomialDropout
 from tests.dropout.laws import assert_right_law, seeded_pass
+from tests.helpers import Operations
 
 samplers = pytest.mark.parametrize("sampler", ["multinomial", "bernoulli"])
 
@@ -54,10 +54,10 @@ def test_channels_last_stays_channels_last(units):
 @samplers
 @pytest.mark.parametrize("shape", [(8, 32), (2, 2**19)])
 def test_no_value_is_read_on_the_host(sampler, shape):
-    with FakeTensorMode():
-        x = torch.randn(shape, requires_grad=True)
+    x = torch.randn(shape, requires_grad=True)
+    with Operations() as operations:
         EvolutionalDropout(sampler=sampler)(x).sum().backward()
-    assert x.grad.shape == shape
+    assert not operations.waits
 
 
 @pytest.mark.parametrize(("sampler", "most"), [("multinomial", 2), ("bernoulli", 1)])

@@ -3,7 +3,7 @@
 | Launch | Work |
 | --- | --- |
 | `sum_squares` | Partial sums of each unit's squares. Not needed for fixed probabilities. |
-| `build_table` | Probabilities, tickets and scales, in one program. |
+| `build_table` | Probabilities and scales, in one program. |
 | `torch.randint` | One seed, which stays on the device. |
 | `tally_draws` | The multinomial sampler's draws. The Bernoulli sampler needs no launch. |
 | `apply_counts` | The output, and the counts that backward keeps. |

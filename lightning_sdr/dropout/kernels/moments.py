@@ -43,7 +43,7 @@ def partial_squares(x: Tensor, tiling: Tiling) -> Tensor:
     line_tiles, unit_tiles, inner_tiles = tiling.counts
     n_tiles = line_tiles * inner_tiles
     n_parts = max(1, min(n_tiles, _PROGRAMS // unit_tiles))
-    parts = x.new_empty((n_parts, tiling.sizes[1]), dtype=torch.float32)
+    parts = x.new_empty(n_parts, tiling.sizes[1], dtype=torch.float32)
     sum_squares[unit_tiles, n_parts](
         x, parts, n_tiles, *tiling.sizes, *tiling.block, num_warps=WARPS
     )

@@ -1,4 +1,4 @@
-"""From the units' moments to what a sampler needs: whole tickets, and one scale for each unit.
+"""From the units' moments to what a sampler needs, which is chiefly one scale for each unit.
 
 Each pass over the units needs a sum from the pass before, so one program makes them all. The
 launch's other programs meanwhile clear the tallies of the multinomial sampler.
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from lightning_sdr.dropout import intervals
 
-TICKETS = tl.constexpr(intervals.TICKETS)
+RANDOM_RANGE = tl.constexpr(intervals.RANDOM_RANGE)
 _ELEMENTS = 8192
 _WARPS = 16
 _CLEARED = tl.constexpr(4 * _ELEMENTS)
@@ -22,26 +22,18 @@ _CLEARED = tl.constexpr(4 * _ELEMENTS)
 class Table(NamedTuple):
     """One number a unit. `probabilities` is in the caller's order, and the rest in memory order.
 
-    For the Bernoulli sampler, a unit is kept if a ticket lies below its entry of `tickets`. For
-    the multinomial one, `tickets` has the ends of the units' intervals, `tallies` is a zero for
-    each row and unit, and `starts` is what turns a tally into a `Mask`'s count.
+    The Bernoulli sampler keeps a unit with a chance of 1 over its scale. The multinomial one also
+    needs the `ends` of the units' intervals, and `tallies`, a zero for each row and unit.
     """
 
     probabilities: Tensor
     scales: Tensor
-    tickets: Tensor
-    starts: Tensor | None
+    ends: Tensor | None
     tallies: Tensor | None
 
 
 @triton.jit
-def rounded_means(scale):
-    # Adding 1.5·2²³ rounds half to even, as torch does. The interpreter has no `rint`.
-    return (tl.math.div_rn(tl.full(scale.shape, 1.0, tl.float32), scale) + 12582912.0) - 12582912.0
-
-
-@triton.jit
-def _caller_s_order(unit, n_units, n_channels):
+def _index_for_caller(unit, n_units, n_channels):
     return unit % n_channels * (n_units // n_channels) + unit // n_channels
 
 
@@ -55,7 +47,7 @@ def _store_norms(
     while first < n_units:
         unit = first + tl.arange(0, UNITS)
         if PARTS == 0:
-            at = _caller_s_order(unit, n_units, n_channels)
+            at = _index_for_caller(unit, n_units, n_channels)
             norm = tl.load(source + at, unit < n_units, 0.0)
         else:
             squares = tl.zeros((PARTS, UNITS), tl.float32)
@@ -76,7 +68,7 @@ def _store_norms(
 @triton.jit
 def _probabilities(norms, inverse, unit, n_units):
     p = tl.load(norms + unit, unit < n_units, 0.0) * inverse
-    return tl.where(p > 0, p, 0.0)  # Not NaN, which an infinite norm gives.
+    return tl.where(p > 0, p, 0.0)  # An infinite norm gives NaN, which becomes 0 here.
 
 
 @triton.jit
@@ -102,18 +94,19 @@ def _keep_factor(norms, inverse, n_units, k, UNITS: tl.constexpr):
 
 
 @triton.jit
-def _tickets(chance):
-    return tl.where(chance > 0, tl.maximum(tl.ceil(chance * TICKETS), 1.0), 0.0).to(tl.int32)
+def _width(chance):
+    """Return how many of the random integers stand for a chance: at least one, unless it is 0."""
+    return tl.where(chance > 0, tl.maximum(tl.ceil(chance * RANDOM_RANGE), 1.0), 0.0).to(tl.int32)
 
 
 @triton.jit
 def _store_ends(norms, inverse, ends, n_units, UNITS: tl.constexpr):
-    """Lay the units' tickets end to end, and return how many there are."""
+    """Lay the units' intervals end to end, and return their total width."""
     total = 0
     first = 0
     while first < n_units:
         unit = first + tl.arange(0, UNITS)
-        own = _tickets(_probabilities(norms, inverse, unit, n_units))
+        own = _width(_probabilities(norms, inverse, unit, n_units))
         tl.store(ends + unit, total + tl.cumsum(own, 0), unit < n_units)
         total += tl.sum(own)
         first += UNITS
@@ -126,48 +119,43 @@ def build_table(
     norms,
     probabilities,
     scales,
-    tickets,
-    starts,
+    ends,
     tallies,
     n_tallies,
     n_parts,
     n_units,
     n_channels,
     k,
-    CENTRED: tl.constexpr,
+    floor,
     PARTS: tl.constexpr,
     UNITS: tl.constexpr,
 ):
     if tl.program_id(0) == 0:
         total, n_live = _store_norms(source, norms, n_parts, n_units, n_channels, PARTS, UNITS)
         tl.debug_barrier()  # A thread may next read norms that another has stored.
-        # It is 0, which makes every unit dead, if the sum is 0, infinite or NaN.
+        # If the sum is 0, infinite or NaN, its inverse is 0, and so is every probability.
         inverse = tl.math.div_rn(1.0, tl.where(total > 0, total, float("inf")))
         if tallies is None:
             factor = 0.0
             if n_live > k:
                 factor = _keep_factor(norms, inverse, n_units, k, UNITS)
         else:
-            n_tickets = _store_ends(norms, inverse, tickets, n_units, UNITS)
-            factor = tl.math.div_rn(n_tickets.to(tl.float32), k.to(tl.float32))
+            total_width = _store_ends(norms, inverse, ends, n_units, UNITS)
+            factor = tl.math.div_rn(total_width.to(tl.float32), k.to(tl.float32))
 
         first = 0
         while first < n_units:
             unit = first + tl.arange(0, UNITS)
             inside = unit < n_units
             p = _probabilities(norms, inverse, unit, n_units)
-            tl.store(probabilities + _caller_s_order(unit, n_units, n_channels), p, inside)
+            tl.store(probabilities + _index_for_caller(unit, n_units, n_channels), p, inside)
             if tallies is None:
-                own = _tickets(tl.where(p * factor > 0, tl.minimum(p * factor, 1.0), 1.0))
-                tl.store(tickets + unit, own, inside)
-                scale = tl.math.div_rn(tl.full((UNITS,), TICKETS, tl.float32), own.to(tl.float32))
+                keep = tl.where(p * factor > 0, tl.minimum(tl.maximum(p * factor, floor), 1.0), 1.0)
+                whole = tl.full((UNITS,), RANDOM_RANGE, tl.float32)
+                scale = tl.math.div_rn(whole, _width(keep).to(tl.float32))
             else:
-                own = tl.maximum(_tickets(p), 1).to(tl.float32)
+                own = tl.maximum(_width(p), 1).to(tl.float32)
                 scale = tl.where(p > 0, tl.math.div_rn(factor, own), 1.0)
-                start = (p == 0).to(tl.int32)
-                if CENTRED:
-                    start -= rounded_means(scale).to(tl.int32)
-                tl.store(starts + unit, start, inside)
             tl.store(scales + unit, scale, inside)
             first += UNITS
     elif tallies is not None:
@@ -175,27 +163,31 @@ def build_table(
         tl.store(tallies + at, 0, at < n_tallies)
 
 
-def make_table(source: Tensor, k: int, n_tallies: int, *, n_channels: int, centred: bool) -> Table:
+def make_table(source: Tensor, k: int, floor: float | None, n_rows: int, n_channels: int) -> Table:
     """Build a sampler's table.
 
     Args:
         source: A matrix from `partial_squares`, or a vector of fixed probabilities.
         k: The number of draws in a row.
-        n_tallies: Rows × units for the multinomial sampler, and 0 for the Bernoulli one.
+        floor: The Bernoulli sampler's lowest chance, or `None` for the multinomial sampler.
+        n_rows: The number of masks to draw.
         n_channels: Above 1, the units are those of a channels-last image with so many channels.
-        centred: As in `Mask`.
     """
-    n_units = source.shape[-1]
-    norms, probabilities, scales = (source.new_empty(n_units) for _ in range(3))
-    tickets = source.new_empty(n_units, dtype=torch.int32)
-    starts = torch.empty_like(tickets) if n_tallies else None
-    tallies = tickets.new_empty(n_tallies) if n_tallies else None
-    table = Table(probabilities, scales, tickets, starts, tallies)
-    # Few widths, since each is compiled anew.
+    shape = source.shape
+    n_units = shape[-1]
+    norms = source.new_empty(n_units)
+    probabilities, scales = torch.empty_like(norms), torch.empty_like(norms)
+    ends, tallies, n_tallies = None, None, 0
+    if floor is None:
+        n_tallies = n_rows * n_units
+        ends = source.new_empty(n_units, dtype=torch.int32)
+        tallies = ends.new_empty(n_tallies)
+    table = Table(probabilities, scales, ends, tallies)
+    # There are only three block sizes, because the kernel is compiled anew for each.
     units = 128 if n_units <= 128 else 1024 if n_units <= 2048 else _ELEMENTS
-    parts = _ELEMENTS // units if source.dim() == 2 else 0
-    sizes = (n_tallies, len(source), n_units, n_channels, k)
+    parts = _ELEMENTS // units if len(shape) == 2 else 0
+    sizes = (n_tallies, shape[0], n_units, n_channels, k)
     build_table[(1 + -(-n_tallies // _CLEARED.value),)](
-        source, norms, *table, *sizes, centred, parts, units, num_warps=_WARPS
+        source, norms, *table, *sizes, floor, parts, units, num_warps=_WARPS
     )
     return table

@@ -9,14 +9,14 @@ import triton.language as tl  # noqa: F401 (The interpreter looks for it.)
 # With eight warps, a thread has 16 elements: two vector loads in half precision.
 _ELEMENTS = 4096
 WARPS = 8
-# A line's part of a tile fills whole cache lines.
+# A tile takes at least this many adjacent elements, so that it reads whole cache lines.
 _SHORTEST_RUN = 128
-# One call of the generator serves four units.
+# One call of the random generator gives four words, which serve four units.
 _FEWEST_UNITS = 4
 
 
 class Tiling(NamedTuple):
-    """`sizes` of the tensor, `block` sizes of a tile, and the `counts` of tiles, for each axis."""
+    """For each axis: the tensor's `sizes`, a tile's `block` sizes, and the `counts` of tiles."""
 
     sizes: tuple[int, ...]
     block: tuple[int, ...]
