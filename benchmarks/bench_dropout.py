@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import partial
+from importlib.util import find_spec
 from unittest import mock
 
 import torch
@@ -13,7 +14,8 @@ from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks.harness import Row, interleave, ratio
-from lightning_sdr.dropout import DataDependentDropout, EvolutionalDropout
+from lightning_sdr._triton import Kernels
+from lightning_sdr.dropout import DataDependentDropout, EvolutionalDropout, fused
 
 SHAPES = [(128, 512), (100, 4096), (100, 12288), (128, 65536)]
 SAMPLERS = ["multinomial", "bernoulli"]
@@ -132,6 +134,38 @@ def launches(device: torch.device) -> Iterator[Row]:
         yield Row(what, str(count), "at most 6 on CUDA")
 
 
+def idle_launcher(kernel: object, grid: object) -> Callable[..., None]:
+    return lambda *_, **__: None
+
+
+def host_time(device: torch.device) -> Iterator[Row]:
+    """What the fused form costs the host, which is all that it costs on a fast enough GPU.
+
+    The launches do nothing, and the input is so small that `nn.Dropout` has next to no arithmetic.
+    """
+    if device.type != "cpu" or not find_spec("triton"):
+        return
+    from triton.runtime.jit import KernelInterface
+
+    from lightning_sdr.dropout import kernels  # noqa: F401 (Imported before the variable is set.)
+
+    x = activations((8, 32), device)
+    layers = {name: EvolutionalDropout(sampler=name) for name in SAMPLERS}
+    works = {
+        n: forward_and_backward(f, x) for n, f in (layers | {"standard": nn.Dropout()}).items()
+    }
+    unchecked = {key: Kernels("a benchmark", lambda _: None) for key in fused._KERNELS}
+    with (
+        mock.patch.dict(os.environ, TRITON_INTERPRET="1"),  # Sends CPU tensors to the kernels.
+        mock.patch.dict(fused._KERNELS, unchecked),
+        mock.patch.object(KernelInterface, "__getitem__", idle_launcher),
+    ):
+        times = interleave(works, device, rounds=31)
+    for sampler in SAMPLERS:
+        what = f"Fused `EvolutionalDropout`, {sampler}, launches stubbed out: over `nn.Dropout`"
+        yield Row(what, ratio(times[sampler], times["standard"]), "at most 1.4×")
+
+
 def bytes_kept(layer: nn.Module, x: Tensor) -> int:
     sizes = []
 
@@ -160,7 +194,7 @@ def noise(device: torch.device) -> Iterator[Row]:
     """The squared change to Gaussian values, over the p/(1 − p) of standard dropout."""
     x = torch.randn(256, 1000, generator=torch.Generator().manual_seed(0)).to(device)
     for p in [0.05, 0.1, 0.2, 0.3, 0.5]:
-        for sampler in [None, "multinomial"]:
+        for sampler in SAMPLERS:
             added = (
                 EvolutionalDropout(p, sampler=sampler)(x) - x
             ).square().sum() / x.square().sum()
@@ -199,7 +233,7 @@ def run(device: torch.device) -> Iterator[Row]:
     yield from launches(device)
     if os.getenv("TRITON_INTERPRET") == "1":  # The interpreter's times say nothing.
         return
-    for benchmark in [speed, share_of_densenet_step, memory, noise, scaling]:
+    for benchmark in [speed, host_time, share_of_densenet_step, memory, noise, scaling]:
         yield from benchmark(device)
     if device.type != "mps":  # There, sparse masks are drawn on the CPU.
         yield from sparse_scaling(device)
