@@ -5,6 +5,8 @@ it keeps its class, hooks and settings for all code that looks for it or holds i
 """
 
 from collections.abc import Callable
+from functools import partial
+from types import MethodType
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
@@ -52,57 +54,66 @@ class StandIn(EvolutionalDropout):
         self._replaced.p = p
 
 
+def _forward_for(kind: type[nn.Module]) -> Callable[..., Any]:
+    @_scripted_as(kind.forward)
+    def forward(self: Any, input: Tensor) -> Any:
+        return self._replacement.run(input)
+
+    return forward
+
+
+# Exact types only, because a subclass may do anything in its forward.
+FORWARDS: dict[type[nn.Module], Callable[..., Any]] = {
+    kind: _forward_for(kind) for kind in (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
+}
+
+
 class Replacement:
-    """Sends a dropout module's training batches to `layer`, and leaves it all other input."""
+    """Sends a dropout module's training batches to the newest of `layers`.
 
-    def __init__(self, module: _DropoutNd, layer: StandIn) -> None:
+    All other input goes to the `forward` that the module had before.
+    """
+
+    def __init__(self, module: _DropoutNd) -> None:
         self.module = module
-        self.layer = layer
-        self.earlier = vars(module).get("forward")
-        self.active = True
-        vars(module)["forward"] = getattr(self, REPLACEABLE[type(module)])
+        self.layers: list[StandIn] = []
+        self.earlier = vars(module).pop("forward", None)
+        vars(module)["_replacement"] = self
+        self._bind()
 
-    def remove(self) -> None:
-        # Another library may have wrapped the `forward` since, and will go on calling it.
-        self.active = False
-        if getattr(self.module.forward, "__self__", None) is self:
-            del vars(self.module)["forward"]
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Pickle stores a method as its name. This object precedes `forward` among the module's
+        # attributes, so it can bind the method before pickle looks that name up.
+        vars(self).update(state)
+        self._bind()
+
+    def _bind(self) -> None:
+        # Older releases of torch.compile break the graph at a method of any other object.
+        vars(self.module)["forward"] = MethodType(FORWARDS[type(self.module)], self.module)
+
+    def remove(self, layer: StandIn) -> None:
+        self.layers.remove(layer)
+        # Another library may have wrapped our `forward` since, and will go on calling it.
+        is_outermost = getattr(self.module.forward, "__func__", None) in FORWARDS.values()
+        if is_outermost and not self.layers:
+            del vars(self.module)["forward"], vars(self.module)["_replacement"]
             if self.earlier is not None:
                 vars(self.module)["forward"] = self.earlier
 
-    def _forward(self, x: Tensor) -> Tensor:
+    def run(self, x: Tensor) -> Any:
         kind = type(self.module)
-        if not (self.active and self.module.training and is_whole_batch(x)):
-            standard: Tensor = self.earlier(x) if self.earlier else kind.forward(self.module, x)
-            return standard
+        if not (self.layers and self.module.training and is_whole_batch(x)):
+            return self.earlier(x) if self.earlier else kind.forward(self.module, x)
         if x.dim() == _DIMS_WITHOUT_BATCH.get(kind):
-            return self.layer.forward(x.unsqueeze(0)).squeeze(0)
-        return self.layer.forward(x)
-
-    @_scripted_as(nn.Dropout.forward)
-    def dropout(self, input: Tensor) -> Tensor:
-        return self._forward(input)
-
-    @_scripted_as(nn.Dropout1d.forward)
-    def dropout1d(self, input: Tensor) -> Tensor:
-        return self._forward(input)
-
-    @_scripted_as(nn.Dropout2d.forward)
-    def dropout2d(self, input: Tensor) -> Tensor:
-        return self._forward(input)
-
-    @_scripted_as(nn.Dropout3d.forward)
-    def dropout3d(self, input: Tensor) -> Tensor:
-        return self._forward(input)
+            return self.layers[-1].forward(x.unsqueeze(0)).squeeze(0)
+        return self.layers[-1].forward(x)
 
 
-# The method that becomes a module's `forward`. A subclass has none, as its own may do anything.
-REPLACEABLE: dict[type[nn.Module], str] = {
-    nn.Dropout: "dropout",
-    nn.Dropout1d: "dropout1d",
-    nn.Dropout2d: "dropout2d",
-    nn.Dropout3d: "dropout3d",
-}
+def replace_forward(module: _DropoutNd, layer: StandIn) -> Callable[[], None]:
+    """Make `layer` do the module's work, and return the function that undoes this."""
+    replacement = vars(module).get("_replacement") or Replacement(module)
+    replacement.layers.append(layer)
+    return partial(replacement.remove, layer)
 
 
 def _no_hook(module, inputs: tuple[Tensor], output: Tensor) -> Tensor:  # type: ignore[no-untyped-def]

@@ -12,7 +12,7 @@ from lightning_sdr._checks import check_choice, check_number
 from lightning_sdr._errors import RefusalError
 from lightning_sdr._names import as_globs, matching, plain_name, some_names
 from lightning_sdr.dropout.layers import SAMPLERS, EvolutionalDropout
-from lightning_sdr.dropout.stand_ins import REPLACEABLE, DropoutHook, Replacement, StandIn
+from lightning_sdr.dropout.stand_ins import FORWARDS, DropoutHook, StandIn, replace_forward
 from lightning_sdr.dropout.units import UNITS
 
 Globs = str | Sequence[str] | None
@@ -116,7 +116,7 @@ class Surgery:
         chosen = self._select({plain_name(p): m for p, m in dropouts.items()}, "dropout layer")
         replaced: set[nn.Module] = set()
         for path, module in dropouts.items():
-            if type(module) not in REPLACEABLE:
+            if type(module) not in FORWARDS:
                 injection.skipped[plain_name(path)] = type(module).__name__
             elif module not in chosen:
                 injection.skipped[plain_name(path)] = "not selected"
@@ -134,7 +134,7 @@ class Surgery:
         units = self.units or (None if type(module) is nn.Dropout else "channel")
         injection._undo.append(partial(_restore_rate, module, module.p, p))
         layer = StandIn(module, p, units, self.sampler)
-        injection._undo.append(Replacement(module, layer).remove)
+        injection._undo.append(replace_forward(module, layer))
         return layer
 
     def _warn(self, model: nn.Module, injection: Injection) -> None:

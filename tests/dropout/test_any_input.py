@@ -63,7 +63,9 @@ USES = {
     "gradient of each example": lambda m, x: torch.vmap(
         torch.func.grad(lambda row: m(row).square().sum()), randomness="different"
     )(x[:, None]),
-    "compiled vmap": lambda m, x: compiled(torch.vmap(m, randomness="different"))(x[None]),
+    "compiled vmap": lambda m, x: compiled(torch.vmap(lambda y: m(y), randomness="different"))(
+        x[None]
+    ),
     "script": lambda m, x: reloaded(torch.jit.script(m))(x),
     "trace, other sizes": lambda m, x: reloaded(torch.jit.trace(m, x[:3], check_trace=False))(x),
     "export": lambda m, x: torch.export.export(m, (x,), strict=False).module()(x),
@@ -168,6 +170,41 @@ def test_a_scripted_part_is_left_and_reported(options):
     assert list(handle.layers) == ["1"]
     assert handle.skipped["0.1"] == "TorchScript"
     assert model(torch.randn(8, 6)).eq(0).any()
+
+
+@pytest.mark.parametrize("first_removed", [0, 1])
+def test_two_surgeries_are_undone_in_either_order(first_removed):
+    model, x, names = (
+        nn.Sequential(nn.Dropout(0.4)),
+        torch.randn(8, 6),
+        ["multinomial", "bernoulli"],
+    )
+    handles = [inject_evolutional_dropout(model, sampler=name) for name in names]
+    handles.pop(first_removed).remove()
+    left = EvolutionalDropout(0.4, sampler=names[1 - first_removed])
+    assert seeded(model, x).equal(seeded(left, x))
+    handles[0].remove()
+    assert vars(model[0]).keys() == vars(nn.Dropout()).keys()
+
+
+@pytest.mark.parametrize("handle_first", [False, True])
+def test_a_model_that_is_pickled_with_its_handle_can_still_be_restored(handle_first):
+    model, x = nn.Sequential(nn.Dropout(0.4)), torch.randn(8, 6)
+    order = -1 if handle_first else 1
+    both = (model, inject_evolutional_dropout(model))
+    twin, handle = pickle.loads(pickle.dumps(both[::order]))[::order]
+    assert seeded(twin, x).equal(seeded(EvolutionalDropout(0.4, sampler=None), x))
+    handle.remove()
+    assert seeded(twin, x).equal(seeded(nn.Dropout(0.4), x))
+
+
+@kinds
+def test_a_replaced_layer_compiles_to_one_graph(kind):
+    model, x = replaced(kind), torch.rand(SHAPES[kind]) + 1
+    x[:, 0] *= 1000
+    masks = compiled(lambda x: model(x))(x) / x
+    assert masks[:, 0].eq(1).all()  # Standard dropout would drop the largest unit too.
+    assert masks.eq(0).any()
 
 
 def test_another_library_s_forward_outlasts_the_surgery():
