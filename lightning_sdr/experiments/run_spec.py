@@ -35,7 +35,7 @@ TRAINER_OPTIONS: Json = {
 }
 _LIGHTNING_DEFAULT_EPOCHS = 1000
 # Raise this in a release that changes what any run learns or scores: stored runs then train again.
-REVISION = 3
+REVISION = 4
 
 
 def digest(value: object) -> str:

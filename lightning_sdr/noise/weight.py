@@ -1,5 +1,6 @@
 """One parameter's draw in plain PyTorch. This form runs on every device, for every rule."""
 
+import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 
@@ -208,9 +209,13 @@ class Weight:
         if not (self.was_kept and "squared_step" in self.context.state):
             return
         before = self.drawn if self.held and self.drawn is not None else self.unwrapped(self.mean)
-        pairs = in_pieces(self.values(), before)
-        sizes = torch.stack([norm((now - then).nan_to_num_(0, 0, 0)) for now, then in pairs])
-        self.context.state["squared_step"].copy_(sizes.square().sum() / self.context.shape.numel())
+        total = 0.0
+        for now, then in in_pieces(self.values(), before):
+            step = (now - then).to(wide(now.dtype)).flatten()
+            if not math.isfinite(squares := float(step @ step)):  # A mask has no step.
+                squares = float(norm(step.nan_to_num_(0, 0, 0)).square())
+            total += squares
+        self.context.state["squared_step"].fill_(total / self.context.shape.numel())
 
     def after_step(self) -> None:
         with self._seeded_alike("after step"):

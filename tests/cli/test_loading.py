@@ -103,9 +103,14 @@ def test_a_checkpoint_of_weights_alone_is_rounded_as_it_was_validated(model, met
     assert "without the grid" in refusal(f"predict {weights} photos/test", capsys)
 
 
+def exact_in(checkpoint):
+    rounding = checkpoint["callbacks"].get("WeightNoiseCallback", {})
+    return checkpoint["state_dict"] | rounding.get("exact", {})
+
+
 def test_a_new_run_starts_from_a_runs_exact_weights_and_from_nothing_else(capsys):
     first = rows_of(f"fit {TINY} --config rounding", capsys)
-    folder, weights = Path(first["config"]).parent, load(first["checkpoint"])["state_dict"]
+    folder, weights = Path(first["config"]).parent, exact_in(load(first["checkpoint"]))
     still = "--model.learning_rate 1e-30 --trainer.max_epochs 1"
     for line, name in [
         (f"--start_from {folder} {still}", "quickstart-rounding/version_1"),
@@ -115,7 +120,7 @@ def test_a_new_run_starts_from_a_runs_exact_weights_and_from_nothing_else(capsys
         rows = rows_of(f"fit {line}", capsys)
         assert Path(rows["config"]).parent == Path("runs", name)
         saved = load(rows["checkpoint"])
-        assert_same(saved["state_dict"], weights)
+        assert_same(exact_in(saved), weights)
         assert saved["global_step"] == load(first["checkpoint"])["global_step"] / 2
     wider = f"fit --start_from {folder} --model.hidden_sizes [9]"
     assert "network.fc1.weight has shape (16, 64) there and (9, 64) here" in refusal(wider, capsys)
@@ -129,11 +134,11 @@ def test_a_new_run_starts_from_a_runs_exact_weights_and_from_nothing_else(capsys
 
 @needs("lightning", "2.6")
 @pytest.mark.filterwarnings("ignore:.*noise")  # It is large on purpose.
-def test_a_run_from_before_the_ceiling_scores_and_goes_on_as_it_began(capsys):
+def test_a_run_of_the_first_release_scores_and_goes_on_under_todays_defaults(capsys):
     shutil.copytree(Path(__file__).parent / "fixtures" / "run-with-card-v1", "old")
     assert rows_of("test old", capsys)["test/loss"] == "2.338"  # As that release printed.
     resume = "fit --config old/config.yaml --ckpt_path old/checkpoints/last.ckpt"
     assert Path(rows_of(resume, capsys)["config"]) == Path("old/config.yaml").absolute()
     rows = rows_of(f"{resume} --trainer.max_epochs 2", capsys)
-    assert "max_ratio: null" in Path(rows["config"]).read_text()
+    assert "max_ratio: 0.2" in Path(rows["config"]).read_text()
     assert load(rows["checkpoint"])["global_step"] == 4

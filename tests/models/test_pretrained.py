@@ -90,7 +90,9 @@ def test_layers_that_the_user_keeps_frozen_are_rounded_but_not_trained(capsys):
     stem = "network.backbone.conv1.0.weight"
     assert stem in saved["callbacks"]["WeightNoiseCallback"]["perturbed"]
     untrained = build(resolve(shlex.split(line)), logger=False).model
-    assert torch.equal(saved["state_dict"][stem], untrained.get_parameter(stem))
+    assert torch.equal(
+        saved["callbacks"]["WeightNoiseCallback"]["exact"][stem], untrained.get_parameter(stem)
+    )
 
 
 @pytest.mark.slow

@@ -1,5 +1,7 @@
 """A checkpoint that was trained for rounding loads as it was validated."""
 
+from pathlib import Path
+
 import pytest
 import torch
 from lightning.pytorch.callbacks import LambdaCallback
@@ -8,6 +10,8 @@ from lightning_sdr import Rounding, WeightNoiseCallback, round_as_trained
 from lightning_sdr.data import DigitsDataModule
 from lightning_sdr.models import LitMLP
 from tests.helpers import WEIGHTS_ONLY, assert_same, quiet_trainer, snapshot
+from tests.noise.support import by_torchao
+from tests.rules import UNSTEADY
 
 
 def digits():
@@ -24,11 +28,13 @@ def train(rule, *, weights_only=False, **options):
     model.network.register_forward_hook(
         lambda *_: None if model.training else validated.update(floats(model))
     )
-    trainer = quiet_trainer(WeightNoiseCallback(rule), max_epochs=1, **options)
+    trainer = quiet_trainer(callback := WeightNoiseCallback(rule), max_epochs=1, **options)
     trainer.fit(model, digits())
     trainer.save_checkpoint("model.ckpt", weights_only=weights_only)
-    assert not torch.equal(model.network.fc1.weight.float(), validated["network.fc1.weight"])
-    return floats(model), validated
+    assert_same(floats(model), validated)
+    with callback.exact():
+        assert not torch.equal(model.network.fc1.weight.float(), validated["network.fc1.weight"])
+        return floats(model), validated
 
 
 @pytest.mark.parametrize("precision", ["32-true", "bf16-true", "64-true"])
@@ -56,19 +62,32 @@ def test_a_trainer_scores_the_rounded_weights_and_resumes_from_the_exact_ones():
     assert_same(model.state_dict(), validated)
 
     quiet_trainer(WeightNoiseCallback(Rounding(2))).test(model, digits(), verbose=False, **saved)
-    assert_same(model.state_dict(), exact)
+    assert_same(model.state_dict(), validated)
 
     started = {}
     note = LambdaCallback(on_train_start=lambda _, model: started.update(floats(model)))
     model = LitMLP.load_from_checkpoint("model.ckpt")
-    quiet_trainer(note, num_sanity_val_steps=1).fit(model, digits(), **saved)
+    quiet_trainer(WeightNoiseCallback(Rounding(2)), note, num_sanity_val_steps=1).fit(
+        model, digits(), **saved
+    )
     assert_same(started, exact)
 
 
-def test_a_quantizer_of_the_users_own_is_asked_for():
-    exact, _ = train(Rounding(quantizer=torch.sign))
-    with pytest.warns(UserWarning, match=r"round_weights\(model, Rounding\(quantizer"):
-        assert_same(LitMLP.load_from_checkpoint("model.ckpt").state_dict(), exact)
+def test_a_quantizer_of_the_users_own_is_not_needed_to_load():
+    _, validated = train(UNSTEADY)
+    assert_same(LitMLP.load_from_checkpoint("model.ckpt").state_dict(), validated)
+
+
+@pytest.mark.filterwarnings("ignore:Be aware that when using `ckpt_path`")
+def test_a_released_checkpoint_of_exact_weights_is_rounded_as_its_release_did():
+    path = Path(__file__).parent / "fixtures" / "mlp-rounding-version-2.ckpt"
+    exact = torch.load(path, weights_only=True)["state_dict"]
+    expected = {n: by_torchao(t, 3) if t.dim() > 1 else t for n, t in exact.items()}
+    assert_same(LitMLP.load_from_checkpoint(path).state_dict(), expected)
+    assert_same(LitMLP.load_from_checkpoint(path, rounded=False).state_dict(), exact)
+    model = LitMLP(hidden_sizes=[4])
+    quiet_trainer().test(model, digits(), verbose=False, ckpt_path=path, **WEIGHTS_ONLY)
+    assert_same(model.state_dict(), expected)
 
 
 def test_loading_into_an_instance_is_still_refused():

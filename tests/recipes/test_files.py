@@ -1,6 +1,7 @@
 from pathlib import Path
 
 import pytest
+import yaml
 
 from lightning_sdr._errors import RefusalError
 from lightning_sdr.recipes import build, resolve
@@ -66,7 +67,7 @@ def test_a_config_saved_by_the_first_release_still_builds():
     config = resolve(["--config", str(SAVED)])
     assert config["format_version"] == 2
     assert config["sdr"]["sigma_init"] == "half_xavier"
-    assert config["sdr"]["max_ratio"] is None
+    assert config["sdr"]["max_ratio"] == 0.2
     run = build(config, logger=False)
     assert run.model.hparams["dropout"] == 0.5
     names = [type(callback).__name__ for callback in run.trainer.callbacks]
@@ -74,13 +75,21 @@ def test_a_config_saved_by_the_first_release_still_builds():
 
 
 @needs("lightning", "2.6")
-def test_rules_in_a_first_format_config_have_no_ceiling_and_are_found_where_they_are_now():
+def test_rules_in_a_first_format_config_are_found_where_they_are_now():
     saved = SAVED.with_name("config-v1-callbacks.yaml")
     assert "lightning_sdr.sdr.rules" in saved.read_text()
     config = resolve([f"--config={saved}"])
     assert config["weight_noise"]["rule"]["class_path"] == "lightning_sdr.RelativeNoise"
     paper, wrapped = build(config | {"weight_noise": None}, logger=False).trainer.callbacks[:2]
-    assert (paper.rule.max_ratio, wrapped.rule.max_ratio, wrapped.rule.beta) == (None, None, 0.2)
+    assert (paper.rule.max_ratio, wrapped.rule.max_ratio, wrapped.rule.beta) == (0.2, 0.2, 0.2)
+
+
+@needs("lightning", "2.6")
+def test_a_config_of_the_second_format_builds_as_it_was_saved():
+    saved = SAVED.with_name("config-v2.yaml")
+    config, stored = resolve([f"--config={saved}"]), yaml.safe_load(saved.read_text())
+    assert (config["sdr"], config["model"]) == (stored["sdr"], stored["model"])
+    assert build(config, logger=False).trainer.callbacks[0].updates_per_epoch == 2
 
 
 def test_a_config_without_a_version_means_todays_defaults():

@@ -159,7 +159,7 @@ def test_the_papers_recipes_keep_the_methods_as_printed(recipe):
 @pytest.mark.parametrize("model", [stack("quickstart"), shlex.split(OWN_MODEL)])
 def test_on_any_other_model_the_sdr_overlay_is_the_callback_as_it_comes(model):
     overlay, bare = (resolve([*model, flag])["sdr"] for flag in ("--config=sdr", "--sdr=true"))
-    assert overlay == bare | {"updates_per_epoch": 2}
+    assert overlay == bare
     assert overlay["max_ratio"] == 0.2
 
 

@@ -65,5 +65,5 @@ def usage(arm: Arm) -> str:
             lines.insert(0, f"from lightning_sdr import {', '.join(names)}")
         lines.append(f"callbacks = [{callbacks}]  # Add these to your Trainer's.")
     if arm.rounding_grids:
-        lines.append("# After the fit, that callback's round_weights() gives the rounded model.")
+        lines.append("# After the fit, the model holds the rounded weights.")
     return "\n".join(lines)

@@ -8,6 +8,7 @@ import signal
 import time
 import warnings
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,7 @@ from lightning_sdr._archives import check_intact
 from lightning_sdr._errors import RefusalError
 from lightning_sdr._seeding import derive_seed, seed_global_generator
 from lightning_sdr.callbacks.internals import metrics_of_running_loop, restart_training_batches
+from lightning_sdr.callbacks.shipping import rounding_callbacks
 from lightning_sdr.experiments.metrics import merit, scalars
 from lightning_sdr.experiments.options import Settings
 from lightning_sdr.experiments.records import FinishedRun
@@ -199,7 +201,10 @@ def train(
         if not divergence.sees_divergence(built.model):
             raise
         diverged = True
-    weights = {"last": None if diverged else _copy_weights(built.model)}
+    with ExitStack() as exact:  # Each score rounds for itself, and to any width.
+        for callback in () if diverged else rounding_callbacks(built.trainer):
+            exact.enter_context(callback.exact())
+        weights = {"last": None if diverged else _copy_weights(built.model)}
     if settings.early_stopping:
         weights[best_weights(settings)] = best.weights
     finished = FinishedRun(
