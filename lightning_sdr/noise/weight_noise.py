@@ -173,7 +173,7 @@ class WeightNoise:
     def _before_use(self, method: Callable[..., object], *arguments: object) -> object:
         self._awaiting_use.close()
         with self.exact(), self._shipped_weights():
-            self._step.norms.keep(self._step.norms.measure())
+            self._step.norms.keep_measured()
         return method(*arguments)
 
     def _shipped_weights(self) -> AbstractContextManager[object]:
@@ -191,7 +191,7 @@ class WeightNoise:
         """
         self._awaiting_use.close()
         with self._step.holding(None):
-            self._step.norms.keep(self._step.norms.measure())
+            self._step.norms.keep_measured()
             yield
 
     def update(self, *, epoch: float = 0, grad_scale: float | Tensor = 1.0) -> None:

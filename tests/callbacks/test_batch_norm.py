@@ -11,13 +11,19 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
-from lightning_sdr import RelativeNoise, Rounding, WeightNoise, WeightNoiseCallback
+from lightning_sdr import (
+    RelativeNoise,
+    Rounding,
+    WeightNoise,
+    WeightNoiseCallback,
+    refresh_batch_norm,
+)
 from lightning_sdr._versions import is_older
 from lightning_sdr.noise.batch_norm import calls
 from tests.callbacks.sdr_support import on, weights_in
 from tests.helpers import WEIGHTS_ONLY, assert_same, averaging_callback, quiet_trainer, snapshot
 
-BATCHES = 5 + torch.randn(40, 16, 4, generator=torch.Generator().manual_seed(0))
+BATCHES = 5 + torch.randn(40, 256, 4, generator=torch.Generator().manual_seed(0))
 RULES = {"lasting": RelativeNoise(1.0), "rounding": Rounding(2), "turns": Rounding((4, 2))}
 every_rule = pytest.mark.parametrize("rule", RULES.values(), ids=RULES)
 
@@ -122,6 +128,23 @@ def test_a_short_last_batch_is_passed_over_and_frequent_validation_repeats_one_b
     train(module, WeightNoiseCallback(Rounding(2)), batches=10, val_check_interval=5, max_epochs=1)
     assert module.passes == ([True] * 5 + [False]) * 2
     assert_measured_on(BATCHES[8:9], module.state_dict())
+
+
+@pytest.mark.parametrize("rule", [Rounding(8), RelativeNoise(0.01), RelativeNoise(3.0)], ids=repr)
+def test_a_few_rows_replace_only_running_averages_that_are_clearly_wrong(rule):
+    class Still(Normed):
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.0)
+
+        def on_train_batch_end(self, *_):
+            self.running = self.net[1].running_var.clone()
+
+    module = Still(lambda module, x: module(x[:32]))
+    options = {"batches": 15, "max_epochs": 99, "check_val_every_n_epoch": 1}
+    train(module, WeightNoiseCallback(rule), EarlyStopping("val", patience=5), **options)
+    one_batch = module.net[0](BATCHES[14, :32]).var(0)
+    expected = one_batch if getattr(rule, "ratio", 0) > 1 else module.running
+    torch.testing.assert_close(module.net[1].running_var, expected)
 
 
 def test_the_kept_inputs_are_capped(monkeypatch):
@@ -306,3 +329,12 @@ def test_a_plain_loop(rule, use):
         assert not any("train" in vars(each) for each in model.modules())
 
     torch.testing.assert_close(loop(evaluate), loop(lambda *_: None), rtol=0, atol=0)
+
+
+def test_a_plain_loops_own_refresh_is_kept():
+    model = network()
+    with (noise := WeightNoise(model, rule=RULES["lasting"])).sampled():
+        model(BATCHES[0])
+    refresh_batch_norm(model, BATCHES)
+    with noise.deployed():
+        assert_measured_on(BATCHES, model.state_dict())

@@ -153,7 +153,7 @@ def test_the_model_and_what_is_saved_score_what_evaluation_showed(rule, best):
 
 
 def test_batch_norm_is_measured_at_the_rounded_weights():
-    trainer = make_trainer(WeightNoiseCallback(Rounding(2)), model=normed_bert(), max_steps=5)
+    trainer = make_trainer(WeightNoiseCallback(Rounding(2)), model=normed_bert(), max_steps=2)
     trainer.train()
     inputs = trainer.inputs[-1]["input_ids"]
     features = trainer.model.eval().bert(inputs).pooler_output

@@ -165,8 +165,11 @@ class ForwardCalls:
         ages = sorted(range(len(latest)), key=lambda age: -int(table[age, 1]))
         return [latest[age] for age in ages[: max(1, self._count // BATCHES_FOR_ONE_REPEAT)]]
 
-    def repeat(self) -> Measured:
-        """Return the statistics at the present weights. The model is left as it was."""
+    def repeat(self) -> tuple[Measured, dict[_NormBase, int]]:
+        """Return the statistics at the present weights, and on how many values each layer's rest.
+
+        The model is left as it was.
+        """
         self._was_repeated = True
         device = buffers_of(self._layers[0])[0].device
 
@@ -179,7 +182,7 @@ class ForwardCalls:
             torch.no_grad(),
             seeded_global_generator(0, device),
             self._without_trace(),
-            remeasuring(self._layers) as passes,
+            remeasuring(self._layers) as values,
         ):
             for call in (call for batch in self._chosen() for call in batch):
                 module = call.recorder.module
@@ -190,7 +193,7 @@ class ForwardCalls:
                 args, kwargs = tree_map_only(Tensor, moved, call.inputs)
                 with torch.autocast(device.type, call.autocast, enabled=call.autocast is not None):
                     forward(*args, **kwargs)
-            return {m: [b.clone() for b in buffers_of(m)] for m, count in passes.items() if count}
+            return {m: [b.clone() for b in buffers_of(m)] for m in values if values[m]}, values
 
     @contextmanager
     def _without_trace(self) -> Iterator[None]:

@@ -16,6 +16,22 @@ from lightning_sdr.noise.context import Position
 from lightning_sdr.noise.model import shards
 from lightning_sdr.noise.model.memory import norm
 
+_REMEDY = "call lightning_sdr.refresh_batch_norm(model, train_loader)"
+# A measurement on this many values of a channel is always taken.
+_ENOUGH_VALUES = 256
+
+
+def _is_better(measured: list[Tensor], values: int, running: list[Tensor]) -> bool:
+    """Whether the running averages lie further from a measurement than its chance explains.
+
+    If not, they are the better guess, as they rest on more batches. The distance is the mean
+    squared change in the layer's normalised output, of which sampling makes 1.5 / `values`.
+    """
+    (mean, variance), (old_mean, old_variance) = measured, running
+    scale = (variance + old_variance).float() / 2 + 1e-12
+    distance = (mean - old_mean) ** 2 / scale + ((variance - old_variance) / (2 * scale)) ** 2
+    return values >= _ENOUGH_VALUES or not distance.mean() < 2 * 1.5 / values
+
 
 def write(statistics: Measured) -> None:
     for layer, values in statistics.items():
@@ -113,31 +129,40 @@ class RunningStatistics:
         """Return the statistics at the weights that the model holds, where they can be known."""
         if not self.calls:
             return {}
-        # A validation, a save and the run's end often follow each other at the same weights.
-        weights = (shards.local(p.detach()) for p in self._model.parameters() if not is_lazy(p))
-        sizes = [norm(w).float().nan_to_num() for w in weights if w.layout == torch.strided]
-        key = tuple(torch.stack([size.to(sizes[0].device) for size in sizes]).tolist())
-        if key not in self._by_weights:
-            self._by_weights[key] = self._repeated(self.calls)
         settled = {} if self._left else self.settling.statistics(self._momenta)
+        # A validation, a save and the run's end often follow each other at the same weights.
+        if (key := self._weights_key()) not in self._by_weights:
+            self._by_weights[key] = self._repeated(self.calls, settled)
         return settled | self._by_weights[key]
 
-    def _repeated(self, calls: ForwardCalls) -> Measured:
+    def _weights_key(self) -> tuple[float, ...]:
+        weights = (shards.local(p.detach()) for p in self._model.parameters() if not is_lazy(p))
+        sizes = [norm(w).float().nan_to_num() for w in weights if w.layout == torch.strided]
+        return tuple(torch.stack([size.to(sizes[0].device) for size in sizes]).tolist())
+
+    def _repeated(self, calls: ForwardCalls, settled: Measured) -> Measured:
         try:
-            found = calls.repeat()
+            found, values = calls.repeat()
         except Exception as error:
             shards.warn_once(
                 "BatchNorm's statistics still include the weight noise, as the model's forward "
                 f"failed when it was repeated without gradients ({error!r:.200}); {_REMEDY}."
             )
+            self._reached.update(self.layers)  # One warning is enough.
             return {}
         self._reached.update(found)
-        return found
+        return {
+            layer: measured
+            for layer, measured in found.items()
+            if _is_better(measured, values[layer], settled.get(layer) or buffers_of(layer))
+        }
 
-    def keep(self, statistics: Measured) -> None:
-        """Leave these in the layers until the next batch."""
-        self._left = self._left or list(_copies(self.layers).values())
-        write(statistics)
+    def keep_measured(self) -> None:
+        """Leave those in the layers until the next batch, or until the user writes others."""
+        if self.calls and self._weights_key() not in self._by_weights:
+            measured = self.measure()
+            self._left = self._left or list(_copies(self.layers).values())
+            write(measured)
 
     def end_run(self) -> None:
         missed = [m for m in self.layers if m not in self._reached and m.training]
@@ -157,6 +182,3 @@ class RunningStatistics:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.settling.load_state_dict(state)
         self._left = state.get("running", [])
-
-
-_REMEDY = "call lightning_sdr.refresh_batch_norm(model, train_loader)"
