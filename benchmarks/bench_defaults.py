@@ -1,25 +1,35 @@
-"""Whether the one line ruins a run that converges without it, on problems that it was not made for.
+"""Whether the one line harms a run that converges without it, on problems that it was not made for.
 
-A run has converged if its loss at μ ends under half of what it began with, and has diverged if
-that loss ends above where it began.
+A run is scored by the share of its first loss that is left, in the model as the fit leaves it. It
+has converged below a half. It ends much worse than its control if it has three times as much left,
+and more than a ten-thousandth.
 """
 
+import math
 import statistics
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache, partial
 from itertools import product
+from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import EarlyStopping
 from sklearn.datasets import load_diabetes, load_digits, load_wine
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, interpolate, mse_loss
 from torch.utils.data import DataLoader
 
 from benchmarks.harness import Row
-from lightning_sdr import EvolutionalDropoutCallback, StochasticDeltaRule
+from lightning_sdr import (
+    EvolutionalDropoutCallback,
+    RelativeNoise,
+    Rounding,
+    StochasticDeltaRule,
+    WeightNoiseCallback,
+)
 
 SCALES = (1e-3, 1e-1, 1.0, 1e2, 1e4)
 OPTIMIZERS = ("sgd", "adam")
@@ -58,6 +68,31 @@ def few_points() -> tuple[Tensor, Tensor]:
     return inputs, inputs @ torch.randn(5, 1) / 2
 
 
+def one_unscaled_column() -> tuple[Tensor, Tensor]:
+    inputs = torch.randn(960, 6)
+    return inputs * torch.tensor([1, 1, 1, 1, 1, 500]), (inputs[:, :5].sum(1) > 0).long()
+
+
+def counts() -> tuple[Tensor, Tensor]:
+    drawn = torch.poisson(Rates.TRUE.expand(640, -1))
+    return drawn, drawn
+
+
+def a_curve() -> tuple[Tensor, Tensor]:
+    points = 2 * torch.rand(12_800, 1) - 1
+    return points, torch.sin(math.pi * points)
+
+
+def two_scales() -> tuple[Tensor, Tensor]:
+    inputs = torch.randn(1280, 12)
+    return inputs * torch.tensor([1] * 8 + [30] * 4), (inputs[:, :8].sum(1) > 0).long()
+
+
+def far_from_zero() -> tuple[Tensor, Tensor]:
+    inputs = torch.randn(2560, 8)
+    return inputs + 10, inputs.sum(1, keepdim=True) / 8**0.5
+
+
 def mlp(inputs: int, outputs: int, middle: Callable[[], nn.Module] = nn.Identity) -> nn.Sequential:
     return nn.Sequential(nn.Linear(inputs, 32), middle(), nn.ReLU(), nn.Linear(32, outputs))
 
@@ -82,6 +117,24 @@ class Tempered(nn.Module):
         return self.head(inputs) * self.log_scale.exp() / (200 * self.temperature)
 
 
+class Rates(nn.Module):
+    """Poisson rates of very different sizes, none of which may become negative."""
+
+    TRUE = torch.tensor([0.1, 0.3, 1, 5, 40])
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.rates = nn.Parameter(2 * self.TRUE.clamp(max=0.5) + self.TRUE)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return self.rates.expand_as(inputs)
+
+
+def excess_poisson_loss(rates: Tensor, drawn: Tensor) -> Tensor:
+    best = drawn.mean(0)
+    return (rates - best - torch.xlogy(drawn, rates) + torch.xlogy(drawn, best)).mean()
+
+
 def resnet() -> nn.Module:
     import timm
 
@@ -98,6 +151,10 @@ class Problem:
     adam: float = 0.01
     epochs: int = 6
     batch: int = 32
+    measure: Callable[[Tensor, Tensor], Tensor] | None = None
+    decays: bool = False
+    stops_early: bool = False
+    callbacks: Callable[..., list[Callback]] = lambda **options: [StochasticDeltaRule(**options)]
 
 
 PROBLEMS = {
@@ -111,6 +168,40 @@ PROBLEMS = {
         lambda: nn.Sequential(nn.Embedding(100, 16), nn.Linear(16, 4)), words, 0.2
     ),
 }
+_NORMED = partial(mlp, 8, 1, partial(nn.BatchNorm1d, 32))
+# These are tried with Adam alone, at a loss scale of 1.
+SPECIAL_PROBLEMS = {
+    "one unscaled column": Problem(partial(nn.Linear, 6, 2), one_unscaled_column, decays=True),
+    "a vector of rates": Problem(Rates, counts, measure=excess_poisson_loss, decays=True),
+    "one long epoch": Problem(
+        lambda: nn.Sequential(nn.Linear(1, 24), nn.Tanh(), mlp(24, 1)),
+        a_curve,
+        epochs=1,
+        measure=partial(mse_loss, reduction="sum"),
+        decays=True,
+    ),
+    "dropout at 0.3, columns of two scales": Problem(
+        lambda: nn.Sequential(nn.Dropout(0.3), mlp(12, 2)),
+        two_scales,
+        callbacks=lambda: [EvolutionalDropoutCallback()],
+    ),
+    "lasting noise, BatchNorm and early stopping": Problem(
+        _NORMED,
+        far_from_zero,
+        adam=0.003,
+        epochs=100,
+        batch=64,
+        stops_early=True,
+        callbacks=lambda: [WeightNoiseCallback(RelativeNoise(0.3))],
+    ),
+    "`Rounding` and BatchNorm, as shipped": Problem(
+        _NORMED,
+        far_from_zero,
+        adam=0.003,
+        batch=64,
+        callbacks=lambda: [WeightNoiseCallback(Rounding(4))],
+    ),
+}
 PRETRAINED = Problem(resnet, photos, sgd=0.05, adam=3e-3, epochs=8)
 TINY = Problem(
     lambda: nn.Sequential(nn.Linear(5, 8), nn.Dropout(), nn.Linear(8, 1)),
@@ -118,6 +209,7 @@ TINY = Problem(
     sgd=0.02,
     epochs=8,
     batch=8,
+    callbacks=lambda: [StochasticDeltaRule(), EvolutionalDropoutCallback()],
 )
 
 
@@ -129,12 +221,23 @@ class Task(LightningModule):
 
     def loss(self, inputs: Tensor, targets: Tensor) -> Tensor:
         measure = mse_loss if targets.is_floating_point() else cross_entropy
-        return measure(self.network(inputs), targets)
+        return (self.problem.measure or measure)(self.network(inputs), targets)
 
     def training_step(self, batch: tuple[Tensor, Tensor]) -> Tensor:
         return self.scale * self.loss(*batch)
 
-    def configure_optimizers(self) -> torch.optim.Optimizer:
+    def validation_step(self, batch: tuple[Tensor, Tensor]) -> None:
+        self.log("val", self.loss(*batch), batch_size=1)
+
+    def configure_optimizers(self) -> Any:
+        optimizer = self._optimizer()
+        if not self.problem.decays:
+            return optimizer
+        steps = int(self.trainer.estimated_stepping_batches)
+        decay = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
+        return [optimizer], [{"scheduler": decay, "interval": "step"}]
+
+    def _optimizer(self) -> torch.optim.Optimizer:
         # The scalars get a gentler rate, or the temperature's own steps would take it through 0.
         rate = self.problem.adam if self.optimizer == "adam" else self.problem.sgd / self.scale
         groups = [{"params": [p], "lr": rate if p.dim() else rate / 1e3} for p in self.parameters()]
@@ -152,13 +255,14 @@ def loss_left(problem: Problem, optimizer: str, scale: float, seed: int, *ours: 
     trainer = Trainer(
         accelerator="cpu",
         max_epochs=problem.epochs,
-        callbacks=[*ours],
+        callbacks=[*ours, *([EarlyStopping("val")] if problem.stops_early else [])],
         enable_checkpointing=False,
         **quiet,
     )
     batches = list(zip(*(part.split(problem.batch) for part in data), strict=True))
     with warnings.catch_warnings(action="ignore"):
-        trainer.fit(task.train(), DataLoader(batches, batch_size=None))
+        validation = DataLoader([data], batch_size=None) if problem.stops_early else None
+        trainer.fit(task.train(), DataLoader(batches, batch_size=None), validation)
     return (task.eval().loss(*data) / before).nan_to_num(torch.inf).item()
 
 
@@ -169,21 +273,27 @@ def pairs(
     found = []
     for case in cases:
         if (plain := loss_left(problem, *case)) < 0.5:
-            dropout = [EvolutionalDropoutCallback()] if problem is TINY else []
-            ours = loss_left(problem, *case, StochasticDeltaRule(**options), *dropout)
+            ours = loss_left(problem, *case, *problem.callbacks(**options))
             found.append((plain, ours))
     return found
 
 
+def is_much_worse(plain: float, ours: float) -> bool:
+    return ours > max(3 * plain, 1e-4)
+
+
 def _row(name: str, found: list[tuple[float, float]]) -> Row:
     plain, ours = zip(*found, strict=True)
-    shares = (f"{statistics.median(s):.3f} (at most {max(s):.3g})" for s in (ours, plain))
-    diverged = f"{sum(share > 1 for share in ours)} of {len(found)} diverge"
-    return Row(name, f"{diverged}; loss left {' against '.join(shares)}", "none diverges")
+    shares = (f"{statistics.median(s):.2g} (at most {max(s):.3g})" for s in (ours, plain))
+    worse = f"{sum(is_much_worse(*pair) for pair in found)} of {len(found)} end much worse"
+    diverged = f"{sum(share > 1 for share in ours)} diverge"
+    return Row(name, f"{worse}, {diverged}; loss left {' against '.join(shares)}", "none")
 
 
 def run(device: torch.device) -> Iterator[Row]:
     for name, problem in PROBLEMS.items():
         yield _row(name, pairs(problem, product(OPTIMIZERS, SCALES, range(3))))
+    for name, problem in SPECIAL_PROBLEMS.items():
+        yield _row(name, pairs(problem, product(["adam"], [1.0], range(10))))
     yield _row("pre-trained ResNet-18", pairs(PRETRAINED, product(OPTIMIZERS, (1.0, 1e4), [0])))
     yield _row("57 weights, both callbacks", pairs(TINY, product(["sgd"], [1.0], range(300))))

@@ -26,7 +26,9 @@ overlays:
     sdr: {sigma_init: 0.0, max_ratio: 0.2}
   sdr-sustained:
     sdr: {noise_ratio: 0.1, sigma_init: 0.0, max_ratio: 0.2}
-  # A frozen layer could not make up for its rounding.
+  # A frozen layer could not make up for its rounding, or for its noise.
+  analog:
+    model: {init_args: {frozen_share: 0.0}}
   rounding:
     model: {init_args: {frozen_share: 0.0}}
   dropout:

@@ -4,6 +4,8 @@ import os
 import sys
 import warnings
 from functools import partial
+from itertools import product
+from unittest import mock
 
 import pytest
 import torch
@@ -16,12 +18,15 @@ from torch.distributed.tensor import DTensor
 from lightning_sdr import (
     AnalogNoise,
     EvolutionalDropoutCallback,
+    Rounding,
     StochasticDeltaRule,
     WeightNoise,
     WeightNoiseCallback,
 )
 from lightning_sdr._versions import is_older
-from tests.callbacks.sdr_support import Probe, fit, loss_of, on, standstill
+from lightning_sdr.noise.batch_norm import calls
+from tests.callbacks.sdr_support import Probe, fit, loss_of, on, standstill, weights_in
+from tests.callbacks.test_batch_norm import BATCHES, Normed, assert_measured_on, train
 from tests.helpers import assert_same, snapshot
 from tests.rules import RULES
 
@@ -56,7 +61,7 @@ def ddp_shares_sigma_and_not_noise():
     ddp(module, callback, EvolutionalDropoutCallback(), peek)
     assert_same(*from_both(snapshot(callback.sigma)))
     assert_same(*from_both(module.state_dict()))
-    for ours, theirs in zip(*from_both(module.draws), strict=True):
+    for ours, theirs in zip(*from_both(module.draws[1:]), strict=True):
         assert (ours["net.0.weight"] != theirs["net.0.weight"]).float().mean() > 0.9
     assert not torch.equal(*from_both(masks[0]))
 
@@ -92,7 +97,7 @@ def ddp_resumes_exactly():
 def ddp_continues_from_one_process():
     saved = torch.load("one.ckpt", weights_only=True)["callbacks"]["StochasticDeltaRule"]["sigma"]
     module, callback = Probe(), StochasticDeltaRule()
-    check = on("on_train_start", lambda *_: assert_same(callback.sigma, saved))
+    check = on("on_train_start", lambda *_: assert_same(callback.state_dict()["sigma"], saved))
     ddp(module, callback, check, ckpt_path="one.ckpt")
     assert len(module.draws) == 6
     assert_same(*from_both(snapshot(callback.sigma)))
@@ -119,14 +124,14 @@ def ddp_stays_together_when_forward_writes_to_the_weights():
     for first in (0, 3):
         module = Normalising(partial(torch.optim.SGD, lr=0.01))
         module.begins = first
-        ddp(module, StochasticDeltaRule())
+        ddp(module, StochasticDeltaRule(max_ratio=None))
         assert_same(*from_both(module.state_dict()))
         assert module.net[0].weight.norm(dim=1).tolist() == pytest.approx([1] * 8, abs=0.1), first
 
 
 def plain_ddp_shares_sigma_and_not_noise():
     module = nn.parallel.DistributedDataParallel(Probe().net)
-    noise = WeightNoise(module, seed=0, include="0.*")
+    noise = WeightNoise(module, seed=0, include="0.*", max_ratio=None)
     with noise.sampled():
         drawn = module.module[0].weight.detach().clone()
         loss_of(module, dist.get_rank()).backward()
@@ -192,10 +197,11 @@ def fsdp_trains_at_the_draw_and_validates_and_saves_the_means():
 
 
 def fsdp_resumes_exactly():
-    for distributed in (False, True):
+    makers = StochasticDeltaRule, partial(WeightNoiseCallback, Rounding(3))
+    for distributed, make in product((False, True), makers):
         runs, path = [], f"sharded-{distributed}.ckpt"
         for options in ({}, {"ckpt_path": path}):
-            module, callback = Sharded(), StochasticDeltaRule()
+            module, callback = Sharded(), make()
             fsdp(module, callback, save_at(4, path), distributed_checkpoint=distributed, **options)
             runs.append((whole(module.state_dict()), whole(callback.sigma)))
         torch.testing.assert_close(*runs, rtol=0, atol=0)
@@ -231,8 +237,7 @@ def fsdp_rounds_and_clips_as_whole_tensors_do():
         fsdp(sharded, WeightNoiseCallback(rule), max_epochs=1)
         ddp(replicated, WeightNoiseCallback(rule), max_epochs=1)
         torch.testing.assert_close(whole(sharded.state_dict()), replicated.state_dict())
-        with WeightNoise(replicated, rule=rule).deployed():
-            torch.testing.assert_close(sharded.used[-1][1], replicated.net[2].weight)
+        torch.testing.assert_close(sharded.used[-1][1], replicated.net[2].weight)
 
 
 def fsdp_skips_an_overflow_on_every_shard():
@@ -273,15 +278,86 @@ def fsdp_holds_a_changed_draw_on_every_shard():
     torch.testing.assert_close(module.seen, module.first["net.0.weight"][4, 0] + 2)
 
 
-def fsdp_bounds_sigma_by_the_whole_tensor():
+def fsdp_bounds_sigma_by_the_whole_tensors_step():
+    for rows in (6, 1):
+        layer = nn.Linear(8, rows, bias=False)
+        nn.init.ones_(layer.weight)
+        noise = WeightNoise(fully_shard(layer) or layer)
+        with noise.sampled():
+            layer.weight.grad = torch.full_like(layer.weight, 1e4)
+            layer.weight.grad.to_local().mul_(1 + 2 * dist.get_rank())
+        noise.update()
+        torch.optim.SGD(layer.parameters(), 1e-6).step()
+        step = 0.01 * (5**0.5 if rows > 1 else 1)
+        expected = torch.full((rows, 8), 3 * step)
+        torch.testing.assert_close(whole(noise.sigma)["weight"], expected, rtol=1e-4, atol=0)
+
+
+def fsdp_takes_a_write_to_a_state_dict():
+    fully_shard(layer := nn.Linear(8, 6))
+    expected = {name: value / 2 for name, value in whole(layer.state_dict()).items()}
+    with WeightNoise(layer, sigma_init=0.1).sampled():
+        state = layer.state_dict()
+        for value in state.values():
+            value.mul_(0.5)
+    assert_same(whole(layer.state_dict()), expected)
+    assert_same(whole(state), expected)
+
+
+def shifted_by_rank(module, x):
+    return module(x + module.global_rank)
+
+
+def ddp_measures_batch_norm_and_leaves_the_first_processs():
+    module, callback = Normed(shifted_by_rank), WeightNoiseCallback(Rounding(2))
+    save = on("on_train_epoch_end", lambda trainer, _: trainer.save_checkpoint("normed.ckpt"))
+    train(module, callback, save, strategy="ddp", max_epochs=1, **OPTIONS)
+    assert module.passes.count(False) == 4
+    for state in (module.state_dict(), module.validated[0], weights_in("normed.ckpt")):
+        assert_measured_on(BATCHES[-4:], state)
+
+
+class Synced(nn.SyncBatchNorm):
+    """Torch's own runs only on a GPU. This one also sums over all processes at every call."""
+
+    def forward(self, x):
+        if self.training:
+            shift = x.detach().mean(0)
+            dist.all_reduce(shift)
+            x = x - x.detach().mean(0) + shift / 2
+        return nn.modules.batchnorm._BatchNorm.forward(self, x)
+
+
+def plain_ddp_repeats_as_many_batches_on_every_process_under_sync_batch_norm():
     torch.manual_seed(0)
-    layer = nn.Linear(8, 6, bias=False)
-    layer.weight.detach()[:3] *= 10
-    ceiling = 0.2 * layer.weight.detach().square().mean().sqrt()
-    noise = WeightNoise(fully_shard(layer) or layer)
-    layer.weight.grad = torch.full_like(layer.weight, 1e4)
-    noise.update()
-    torch.testing.assert_close(whole(noise.sigma)["weight"], ceiling.expand(6, 8))
+    model = nn.Sequential(nn.Linear(4, 4), Synced(4))
+    noise = WeightNoise(model, rule=Rounding(2))
+    # The second process can keep only two of its batches.
+    with mock.patch.object(calls, "MOST_BYTES", (16, 2)[dist.get_rank()] * BATCHES[0].nbytes):
+        for batch in BATCHES:
+            with noise.sampled():
+                model(batch + dist.get_rank())
+    if dist.get_rank():
+        model.eval().state_dict()  # One process alone must not wait for the other.
+    with noise.deployed():
+        expected = model[0](BATCHES[-2:] + 0.5).mean((0, 1))
+        torch.testing.assert_close(model[1].running_mean, expected)
+
+
+def fsdp_measures_batch_norm():
+    class ShardedNormed(Normed):
+        def configure_model(self):
+            if not isinstance(self.net[0].weight, DTensor):
+                for part in (self.net[3], self.net):
+                    fully_shard(part, mesh=self.device_mesh["data_parallel"])
+
+        def validation_step(self, batch):
+            self.net(BATCHES[0])
+
+    module = ShardedNormed(lambda module, x: module.net(x))
+    strategy = ModelParallelStrategy(2, 1)
+    train(module, WeightNoiseCallback(Rounding(2)), strategy=strategy, **OPTIONS)
+    assert_measured_on(BATCHES[-4:], whole(module.state_dict()))
 
 
 def fsdp_refuses_tensor_parallelism():

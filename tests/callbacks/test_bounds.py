@@ -10,7 +10,14 @@ from sklearn.datasets import load_digits
 from torch import nn
 from torch.utils.data import DataLoader
 
-from benchmarks.bench_defaults import OPTIMIZERS, PROBLEMS, TINY, pairs
+from benchmarks.bench_defaults import (
+    OPTIMIZERS,
+    PROBLEMS,
+    SPECIAL_PROBLEMS,
+    TINY,
+    is_much_worse,
+    pairs,
+)
 from lightning_sdr import StochasticDeltaRule, WeightNoise
 from tests.callbacks.sdr_support import Manual, Probe, fit, on, standstill
 from tests.helpers import assert_same, quiet_trainer, snapshot
@@ -140,6 +147,18 @@ def test_a_run_that_converges_without_the_callback_converges_with_it(name):
     case = rng.choice(OPTIMIZERS), 10 ** rng.uniform(1, 4), rng.randrange(100)
     ((plain, ours),) = pairs(PROBLEMS[name], [case])
     assert ours < plain + 0.15
+
+
+@pytest.mark.parametrize("name", SPECIAL_PROBLEMS)
+def test_a_problem_that_noise_could_ruin_ends_near_its_control(name):
+    ((plain, ours),) = pairs(SPECIAL_PROBLEMS[name], [("adam", 1.0, 0)])
+    assert not is_much_worse(plain, ours)
+
+
+@pytest.mark.parametrize("name", ["one unscaled column", "a vector of rates"])
+def test_the_paper_as_printed_ends_much_worse_on_these(name):
+    (pair,) = pairs(SPECIAL_PROBLEMS[name], [("adam", 1.0, 0)], max_ratio=None)
+    assert is_much_worse(*pair)
 
 
 def test_the_sweep_can_tell_as_the_paper_as_printed_fails_it():

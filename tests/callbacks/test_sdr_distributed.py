@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -10,10 +11,16 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
 
-from lightning_sdr import EvolutionalDropoutCallback, StochasticDeltaRule
+from lightning_sdr import (
+    EvolutionalDropoutCallback,
+    Rounding,
+    StochasticDeltaRule,
+    WeightNoiseCallback,
+)
 from tests.callbacks.distributed_cases import CASES
 from tests.callbacks.sdr_support import Probe, fit, on, standstill
 from tests.helpers import assert_same, free_port
+from tests.noise.support import by_torchao
 
 pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[2]
@@ -44,7 +51,7 @@ def test_ddp_and_fsdp2_on_two_nodes_under_torchrun(tmp_path):
 
     saved = torch.load("two.ckpt", weights_only=True)["callbacks"]["StochasticDeltaRule"]["sigma"]
     module, callback = Probe(hidden=nn.Dropout), StochasticDeltaRule(noise_ratio=0.2)
-    check = on("on_train_start", lambda *_: assert_same(callback.sigma, saved))
+    check = on("on_train_start", lambda *_: assert_same(callback.state_dict()["sigma"], saved))
     fit(module, callback, EvolutionalDropoutCallback(), check, ckpt_path="two.ckpt")
     assert len(module.draws) == 6
 
@@ -58,3 +65,9 @@ def test_ddp_spawn_returns_the_means_and_says_where_sigma_is():
         _ = callback.sigma
     saved = torch.load("end.ckpt", weights_only=True)["callbacks"]["StochasticDeltaRule"]
     assert saved["sigma"]["net.2.bias"].item() == pytest.approx(0.7**2)
+
+
+def test_ddp_spawn_returns_the_rounded_weights():
+    module = Probe(standstill, partial(nn.BatchNorm1d, 8))
+    fit(module, WeightNoiseCallback(Rounding(2)), strategy="ddp_spawn", devices=2, max_epochs=1)
+    assert torch.equal(module.net[0].weight, by_torchao(module.first["net.0.weight"], 2))

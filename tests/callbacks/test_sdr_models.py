@@ -7,7 +7,14 @@ import torch
 from lightning.pytorch import LightningModule
 from torch import nn
 
-from lightning_sdr import StochasticDeltaRule
+from lightning_sdr import (
+    DeltaRule,
+    RelativeNoise,
+    Rounding,
+    StochasticDeltaRule,
+    WeightNoiseCallback,
+)
+from tests.callbacks.sdr_support import Probe, fit, on
 from tests.helpers import quiet_trainer, snapshot
 
 
@@ -113,3 +120,30 @@ def test_the_rule_holds(make):
                 sigma[name][0] = 0
     torch.testing.assert_close(dict(network.named_parameters()), means)
     torch.testing.assert_close(callback.sigma, {f"network.{n}": s for n, s in sigma.items()})
+
+
+SCRIPTS = {
+    "scripted": torch.jit.script,
+    "traced": lambda layers: torch.jit.trace(layers, torch.ones(4, 8)),
+    "frozen": lambda layers: torch.jit.freeze(torch.jit.script(layers.eval()), ["training"]),
+}
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:.*torch.jit.*:FutureWarning")
+@pytest.mark.parametrize("way", SCRIPTS)
+@pytest.mark.parametrize("trains", [False, True])
+@pytest.mark.parametrize("rule", [DeltaRule(), RelativeNoise(0.2), Rounding(4)])
+def test_a_torchscript_submodule_trains_as_the_eager_one_does(way, trains, rule):
+    ends = []
+    for convert in (SCRIPTS[way], lambda layers: layers):
+        module = Probe(hidden=lambda: nn.Sequential(nn.BatchNorm1d(8), nn.Identity()))
+        torch.manual_seed(0)
+        helper = nn.Sequential(nn.Linear(8, 8), nn.Tanh()).requires_grad_(
+            trains and way != "frozen"
+        )
+        module.net[1][1] = convert(helper)
+        save = on("on_before_backward", lambda trainer, _: trainer.save_checkpoint("step"))
+        exclude = "*1.1.*" if way == "frozen" and convert is not SCRIPTS[way] else None
+        fit(module, WeightNoiseCallback(rule, exclude=exclude, seed=0), save, validate=True)
+        ends.append([module.net[0].weight, module.net[1][0].running_var])
+    torch.testing.assert_close(*ends)

@@ -79,9 +79,9 @@ def test_noise_depends_on_the_name_not_on_company_order_or_scratch(name, scratch
 
 def test_noise_does_not_depend_on_the_memory_format():
     model = nn.Conv2d(64, 128, 3)
-    expected = draw(model, WeightNoise(model))
+    expected = draw(model, WeightNoise(model, max_ratio=None))
     model.to(memory_format=torch.channels_last)
-    assert_same(draw(model, WeightNoise(model)), expected)
+    assert_same(draw(model, WeightNoise(model, max_ratio=None)), expected)
 
 
 @pytest.mark.parametrize("law", ["gaussian", "gamma"])

@@ -19,7 +19,7 @@ def test_every_submodules_state_dict_has_the_means():
         lambda _, state, prefix, __: state.update({"renamed": state.pop(f"{prefix}bias")})
     )
     expected = [snapshot(module.state_dict()) for module in model.modules()]
-    with WeightNoise(model).sampled():
+    with WeightNoise(model, max_ratio=None).sampled():
         for module, means in zip(model.modules(), expected, strict=True):
             assert_same(module.state_dict(), means)
         assert model.state_dict(keep_vars=True)["1.weight"] is model[1].weight
@@ -62,7 +62,7 @@ def test_a_subclass_that_cannot_be_restored_is_named():
     model = nn.Linear(2, 2)
     model.weight = nn.Parameter(Sealed(model.weight.detach()))
     with pytest.raises(ValueError, match=r"'weight' is of the tensor subclass Sealed.*exclude"):
-        draw(model, WeightNoise(model))
+        draw(model, WeightNoise(model, max_ratio=None))
 
 
 @pytest.mark.parametrize(
@@ -134,7 +134,7 @@ def test_a_parameter_that_gets_no_noise_is_named(kind, make):
     model = nn.Linear(4, 4)
     model.extra = nn.Parameter(make())
     with pytest.warns(UserWarning, match=f"'extra' alone.*{kind}"):
-        noise = WeightNoise(model)
+        noise = WeightNoise(model, max_ratio=None)
     with noise.sampled():
         assert torch.equal(model.state_dict()["extra"].to_dense(), make().to_dense())
     assert set(noise.sigma) == set(WeightNoise(model, exclude="extra").sigma) == {"weight", "bias"}
@@ -148,5 +148,5 @@ def test_a_weight_observer_is_named():
     config = quantization.QConfig(nn.Identity, quantization.default_weight_fake_quant)
     model = nn.Sequential(qat.Linear(4, 4, qconfig=config), nn.Linear(4, 4))
     with pytest.warns(UserWarning, match=r"observers of '0'.*Rounding"):
-        WeightNoise(model)
+        WeightNoise(model, max_ratio=None)
     assert set(WeightNoise(model, exclude="0.*").sigma) == {"1.weight", "1.bias"}
