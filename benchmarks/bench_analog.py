@@ -32,7 +32,7 @@ def make_step(way: str, model: nn.Module, part: str, inputs: Tensor) -> Callable
             nn.functional.cross_entropy(model(inputs), labels).backward()
         optimizer.step()
 
-    for _ in range(3):  # The first draws are audited.
+    for _ in range(6):  # The first steps look for a draw that was written back.
         step()
     return step
 

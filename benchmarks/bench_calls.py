@@ -3,6 +3,7 @@
 import sys
 import time
 from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -82,8 +83,9 @@ def _no_launch(*_: Any) -> Any:
     return _always
 
 
-def host_milliseconds(tensors: int) -> list[float]:
-    """Return what SDR adds to a fused step in each round, if the kernels are not launched."""
+@contextmanager
+def launches_stubbed_out() -> Iterator[None]:
+    """Take the kernels' path on any device, and launch nothing."""
     from triton.runtime.jit import KernelInterface
 
     with (
@@ -93,10 +95,16 @@ def host_milliseconds(tensors: int) -> list[float]:
         # Without the kernels' checksums, the first steps would find a draw written back.
         mock.patch("lightning_sdr.noise.writers.written_back._is_copy", return_value=False),
     ):
-        pairs = [
-            (_median_step(tensors, StochasticDeltaRule()), _median_step(tensors)) for _ in "12345"
+        yield
+
+
+def host_milliseconds(tensors: int) -> list[float]:
+    """Return what SDR adds to a fused step in each of five rounds."""
+    with launches_stubbed_out():
+        added = [
+            _median_step(tensors, StochasticDeltaRule()) - _median_step(tensors) for _ in range(5)
         ]
-    return sorted(1e3 * (noisy - plain) for noisy, plain in pairs)
+    return sorted(1e3 * seconds for seconds in added)
 
 
 def run(device: torch.device) -> Iterator[Row]:

@@ -1,22 +1,26 @@
-"""What a draw costs: beside bare random numbers, at ten times the size, and in memory."""
+"""What a draw costs at ten times the size, and in memory."""
 
+import math
+import os
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from functools import partial
+from importlib.util import find_spec
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import nn
 
+from benchmarks.bench_calls import launches_stubbed_out
 from benchmarks.harness import Row, interleave, ratio
 from lightning_sdr import (
     AbsoluteNoise,
     AnalogNoise,
-    NoiseRule,
     RelativeNoise,
     Rounding,
     WeightNoise,
 )
-from lightning_sdr.models import LitDenseNet
 
 RULES = [RelativeNoise(0.1), AbsoluteNoise(0.01), AnalogNoise(0.03), Rounding(4)]
 
@@ -25,14 +29,13 @@ def stack(layers: int, width: int) -> nn.Module:
     return nn.Sequential(*(nn.Linear(width, width) for _ in range(layers)))
 
 
-def sample_and_restore(
-    model: nn.Module, device: torch.device, rule: NoiseRule | None = None
-) -> Callable[[], None]:
-    noise = WeightNoise(model.to(device), rule=rule)
+def sample_and_restore(model: nn.Module, device: torch.device) -> Callable[[], None]:
+    noise = WeightNoise(model.to(device))
 
     def work() -> None:
         with noise.sampled():
             pass
+        noise.after_step()
 
     return work
 
@@ -51,8 +54,8 @@ def peak_bytes(work: Callable[[], object], device: torch.device) -> int:
     return int(torch.tensor(changes).cumsum(0).max())
 
 
-def memory(device: torch.device, **options: Any) -> str:
-    model = stack(4, 5000).to(device)
+def memory(device: torch.device, layers: int, **options: Any) -> str:
+    model = stack(layers, round(math.sqrt(1e8 / layers))).to(device)
     for parameter in model.parameters():
         parameter.grad = torch.ones_like(parameter)
 
@@ -69,27 +72,6 @@ def memory(device: torch.device, **options: Any) -> str:
 
 
 def run(device: torch.device) -> Iterator[Row]:
-    models = {
-        "DenseNet-40": partial(LitDenseNet, 40),
-        "DenseNet-BC 250": partial(LitDenseNet, 250, bottleneck=True, num_classes=100),
-        "a 16M-weight MLP": partial(stack, 4, 2000),
-    }
-    for name, make in models.items():
-        model = make()
-        numbers = torch.empty(sum(p.numel() for p in model.parameters()), device=device)
-        works = {"ours": sample_and_restore(model, device), "bare": numbers.normal_}
-        times = interleave(works, device, rounds=25)
-        figure = ratio(times["ours"], times["bare"])
-        yield Row(
-            f"SDR sample and restore, {name}, over `normal_`",
-            figure,
-            f"≤ {1.0 if name == 'DenseNet-40' else 0.8}× on CPU",
-        )
-    for rule in RULES:
-        works["ours"] = sample_and_restore(model, device, rule)
-        times = interleave(works, device, rounds=9)
-        yield Row(f"The last with `{type(rule).__name__}`", ratio(times["ours"], times["bare"]))
-
     tenfold = {
         "weights": (stack(4, 500), stack(4, 1581)),
         "tensors": (stack(100, 32), stack(1000, 32)),
@@ -103,8 +85,14 @@ def run(device: torch.device) -> Iterator[Row]:
         figure = ratio(times["large"], times["small"], 1)
         yield Row(f"SDR sample and restore, ten times the {name}", figure, "about 10×")
 
-    what = "SDR's peak extra memory over 100M float32 weights"
-    yield Row(what, memory(device), "≤ 2.1×")
-    yield Row(f"{what}, with `noise_ratio`", memory(device, noise_ratio=0.2), "≤ 1.1×")
-    for rule in RULES:
-        yield Row(f"{what}, with `{type(rule).__name__}`", memory(device, rule=rule), "≤ 1.1×")
+    # On a CPU, the fused form's buffers are made although its kernels do not run.
+    fused = nullcontext if device.type == "cuda" else launches_stubbed_out
+    forms = {"plain": partial(mock.patch.dict, os.environ, LIGHTNING_SDR_KERNELS="0")}
+    for form, context in (forms | ({"fused": fused} if find_spec("triton") else {})).items():
+        with context():
+            what = f"Peak extra memory over 100M float32 weights, {form}"
+            for layers in (4, 100):
+                target = "3× and a few tensors" if form == "plain" else "2×"
+                yield Row(f"{what}, SDR, {layers} layers", memory(device, layers), target)
+            for rule in RULES:
+                yield Row(f"{what}, `{type(rule).__name__}`", memory(device, 100, rule=rule))

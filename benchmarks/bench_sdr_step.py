@@ -12,13 +12,14 @@ from torch.utils.data import DataLoader
 
 from benchmarks.harness import Row, ratio
 from benchmarks.minilm import MiniLm, tokens
-from lightning_sdr import StochasticDeltaRule
+from lightning_sdr import DeltaRule, Rounding, WeightNoiseCallback
 from lightning_sdr.models import LitDenseNet
 
-_WARM_UP = 4
+# Even, and past the first steps, which look for a draw that was written back.
+_WARM_UP = 8
 
 
-class EveryOtherStep(StochasticDeltaRule):
+class EveryOtherStep(WeightNoiseCallback):
     """Draws and updates on odd steps only, so that one fit interleaves both arms."""
 
     def on_train_batch_start(self, trainer: Trainer, *_: Any) -> None:
@@ -65,16 +66,25 @@ class Timed(LightningModule):
 def run(device: torch.device) -> Iterator[Row]:
     images = torch.randn(100, 3, 32, 32)
     task = Timed(LitDenseNet(40).network, torch.optim.SGD, Clock(device))
+    noise = EveryOtherStep(DeltaRule(), every_n_steps=1)
     target = "≤ 1.01× on CPU, 1.03× on a GPU"
-    yield from rows("SDR every batch, DenseNet-40, batch 100", task, images, 1, target)
+    yield from rows("SDR every batch, DenseNet-40, batch 100", task, images, noise, target)
+    ways = {
+        "SDR every batch": (DeltaRule(), 1),
+        "σ updated rarely": (DeltaRule(), 1000),
+        "`Rounding`": (Rounding(4, group_size=32, grid="signed"), 1),
+    }
     for length in (128, 24):
-        for cadence, every in (("SDR every batch", 1), ("σ updated rarely", 1000)):
+        for name, (rule, every) in ways.items():
             task = Timed(MiniLm(), torch.optim.AdamW, Clock(device))
-            what = f"{cadence}, MiniLM, batch 16 of {length} tokens"
-            yield from rows(what, task, tokens(16, length), every, "≤ 1.05×")
+            what = f"{name}, MiniLM, batch 16 of {length} tokens"
+            noise, target = EveryOtherStep(rule, every_n_steps=every), "≤ 1.05×" * (length == 128)
+            yield from rows(what, task, tokens(16, length), noise, target)
 
 
-def rows(what: str, model: Timed, inputs: torch.Tensor, every: int, target: str) -> Iterator[Row]:
+def rows(
+    what: str, model: Timed, inputs: torch.Tensor, noise: Callback, target: str
+) -> Iterator[Row]:
     clock, device = model.clock, model.clock.device
     pairs = 200 if device.type == "cuda" else 5
     batch = (inputs.to(device), torch.randint(2, (len(inputs),), device=device))
@@ -82,7 +92,7 @@ def rows(what: str, model: Timed, inputs: torch.Tensor, every: int, target: str)
         accelerator=device.type,
         devices=1,
         max_epochs=1,
-        callbacks=[EveryOtherStep(every_n_steps=every), clock],
+        callbacks=[noise, clock],
         logger=False,
         enable_checkpointing=False,
         enable_progress_bar=False,

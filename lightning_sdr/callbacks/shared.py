@@ -106,7 +106,8 @@ class NoiseCallback:
     @contextmanager
     def _from_exact_weights(self) -> Iterator[None]:
         """Round for good inside this block. After an error the model is as it was."""
-        measured, rounded = self._step.rounded_statistics(), self._step.unship()
+        measured, exact = self._step.rounded_statistics(), self._step.exact_weights
+        rounded = self._step.unship()
         try:
             yield
         except BaseException:
@@ -114,6 +115,7 @@ class NoiseCallback:
                 self._step.ship(rounded)
             raise
         statistics.write(measured)
+        self._step.exact_weights = exact
 
     def round_weights(self) -> list[str]:
         """Write `Rounding`'s values into the weights that it trained, and return their names.

@@ -13,7 +13,8 @@ from lightning_sdr._names import is_a
 from lightning_sdr.callbacks import internals
 from lightning_sdr.callbacks.base import PortableCallback
 from lightning_sdr.callbacks.shared import NoiseCallback
-from lightning_sdr.noise.step import Step, as_shipped, end_run
+from lightning_sdr.noise.shipping import as_shipped, end_run
+from lightning_sdr.noise.step import Step
 
 # A checkpoint's key for the exact weights of `WeightAveraging`, whose `state_dict` is rounded.
 _EXACT_AVERAGE = "exact_average"

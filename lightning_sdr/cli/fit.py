@@ -45,7 +45,7 @@ from lightning_sdr.data.notices import few, notify
 from lightning_sdr.experiments.run.recording import Recorder
 from lightning_sdr.formats.floats import exact_weights
 from lightning_sdr.models.classifier import ImageClassifier
-from lightning_sdr.noise.shipping import load_exact
+from lightning_sdr.noise.exact import load_exact
 from lightning_sdr.recipes import Run, build, describe, resolve
 from lightning_sdr.recipes.building import refusing_bad_settings
 from lightning_sdr.recipes.checkpoints import safe_loading

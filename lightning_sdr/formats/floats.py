@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from lightning_sdr._errors import RefusalError
 from lightning_sdr.formats.merging import merged
-from lightning_sdr.noise import shipping
 from lightning_sdr.noise.engine import Engine
+from lightning_sdr.noise.exact import load_exact, ship
 from lightning_sdr.noise.model.memory import untracked
 from lightning_sdr.noise.model.selection import Globs, Selection, unwrapped
 from lightning_sdr.noise.rules.base import NoiseRule
@@ -38,7 +38,7 @@ def round_weights(
     The exact values are gone afterwards.
     """
     engine = rounding_engine(model, rule, include, exclude)
-    shipping.ship(engine)
+    ship(engine)
     return [slot.name for slot in engine.active_slots()]
 
 
@@ -103,7 +103,7 @@ def round_as_trained(model: nn.Module, checkpoint: Mapping[str, Any]) -> list[st
         return []
     merges = any(saved["rule"].get("merge_lora") for saved in rounding_states(checkpoint))
     if merges:  # A rounded sum, less ΔW and plus ΔW again, would lie just off the grid.
-        shipping.load_exact(model, exact_weights(checkpoint))
+        load_exact(model, exact_weights(checkpoint))
     with (
         _in_saved_dtypes(model, checkpoint.get("state_dict", {})),
         merged(model, merges, keep=True),

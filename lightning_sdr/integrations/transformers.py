@@ -18,7 +18,8 @@ from lightning_sdr.callbacks.shared import NoiseCallback
 from lightning_sdr.integrations import _transformers_run as run
 from lightning_sdr.noise.cadence import Cadence
 from lightning_sdr.noise.model.selection import unwrapped
-from lightning_sdr.noise.step import Step, as_shipped, end_run
+from lightning_sdr.noise.shipping import as_shipped, end_run
+from lightning_sdr.noise.step import Step
 
 __all__ = ["WeightNoiseCallback"]
 

@@ -33,7 +33,7 @@ from lightning_sdr.formats.floats import (
     rounding_states,
 )
 from lightning_sdr.models.scores import Scores
-from lightning_sdr.noise.shipping import load_exact
+from lightning_sdr.noise.exact import load_exact
 
 _SEED_KEY = "dropout_seed"
 # With the hyperparameters, it lets a checkpoint be used without its run's config.

@@ -194,7 +194,8 @@ class Engine:
                 self.unfuse(bank)
                 weights = weights + bank.weights
         done = self._already_deployed(weights) if self.is_deployed else ()
-        # One at a time, while each is in the cache. Those that share memory go stage by stage.
+        # One at a time, while each is in the cache. Weights that share memory must all be kept
+        # before any is perturbed, and copied only afterwards.
         sharing = {weight for weight in weights if id(weight.slot.parameter) in self._neighbours}
         for weight in sharing:
             weight.keep()

@@ -1,79 +1,46 @@
-"""After a run for `Rounding`, the model holds the rounded weights and μ waits on the CPU."""
+"""A model as it is evaluated, saved and left: rounded, and with BatchNorm's statistics there."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 
-import torch
-from torch import Tensor, nn
-from torch.nn.parameter import is_lazy
-
-from lightning_sdr.noise.context import Clock
-from lightning_sdr.noise.engine import Engine
-from lightning_sdr.noise.model import shards
-from lightning_sdr.noise.model.memory import untracked
-from lightning_sdr.noise.model.selection import all_parameters
-from lightning_sdr.noise.weight import Weight, same
+from lightning_sdr.noise.batch_norm import statistics
+from lightning_sdr.noise.batch_norm.calls import Measured
+from lightning_sdr.noise.model import derived
+from lightning_sdr.noise.step import Step
+from lightning_sdr.noise.writers import replicas
 
 
-@untracked()
-def exact_weights(engine: Engine) -> dict[str, Tensor]:
-    """Return a whole copy of each μ, by name."""
-    engine.refresh()
-    means = {w: w.unwrapped(w.mean) if engine.holds(w) else w.values() for w in engine.weights}
-    return {
-        weight.context.name: shards.whole_copy(shards.sharded_like(mean, weight.slot.parameter))
-        for weight, mean in means.items()
-    }
+def _measure(steps: Sequence[Step]) -> Measured:
+    running = [step.norms for step in steps if step.is_running]
+    return {layer: own for norms in running for layer, own in norms.measure().items()}
 
 
-@untracked()
-def load_exact(model: nn.Module, exact: Mapping[str, Tensor]) -> None:
-    """Copy those weights into a model that has just been loaded from the same checkpoint."""
-    for slot in all_parameters(model, Clock(0)) if exact else ():
-        if slot.name in exact and not is_lazy(slot.parameter):
-            part = shards.shard_of(exact[slot.name], slot.parameter)
-            shards.local(slot.parameter).copy_(part)
+@contextmanager
+def as_shipped(steps: Sequence[Step], *, in_state_dict: bool = False) -> Iterator[None]:
+    """Hold the rounded weights of all of a model's callbacks, and BatchNorm's statistics there."""
+    with ExitStack() as stack:
+        for step in steps:
+            if step.rounds_evaluation:
+                stack.enter_context(step.holding(None, in_state_dict=in_state_dict))
+        stack.enter_context(statistics.swapped_in(_measure(steps)))
+        yield
 
 
-@untracked()
-def ship(engine: Engine, only: Collection[str] | None = None) -> None:
-    """Leave the deployed values in the weights, or in those with these names."""
-    try:
-        engine.deploy()
-        for weight in engine.weights:
-            if only is not None and weight.context.name not in only:
-                weight.put_back()
-    except BaseException:
-        engine.restore()
-        raise
-    engine.commit()
-
-
-@untracked()
-def unship(engine: Engine, exact: Mapping[str, Tensor]) -> set[str]:
-    """Put μ back in each weight that still holds what it rounds to, and name those.
-
-    Any other has been loaded or changed since, and so is the user's.
-    """
-    engine.refresh()
-    names = set()
-    for weight in engine.weights:
-        mean = exact.get(weight.context.name)
-        if mean is not None and mean.shape == weight.context.shape:
-            part = shards.shard_of(mean, weight.slot.parameter)
-            if _rounds_to_what_it_holds(weight, part):
-                weight.live().copy_(part)
-                names.add(weight.context.name)
-    return names
-
-
-def _rounds_to_what_it_holds(weight: Weight, mean: Tensor) -> bool:
-    weight.keep()
-    try:
-        weight.live().copy_(mean)
-        weight.deploy()
-        rounded, held = weight.values(), weight.unwrapped(weight.mean)
-        # An adapter's ΔW is a product, whose last bits depend on the device.
-        near = weight.slot.adapter is not None and torch.allclose(rounded, held, 1e-4, 1e-6)
-        return near or same(rounded, held)
-    finally:
-        weight.put_back()
+def end_run(steps: Sequence[Step], wrapped: object, *, measure: bool = True) -> None:
+    """Leave the model as `as_shipped` shows it. `wrapped` is the model inside DDP, if it is."""
+    for step in steps:
+        step.refuse_written_back(final=True)
+        if step.rounds_evaluation:
+            step.unship()
+            step.ship()
+        for module in derived.hooked_modules(step.engine.model):
+            derived.recompute_weight(module)
+    statistics.write(_measure(steps) if measure else {})
+    for step in steps:
+        if measure:
+            step.norms.end_run()
+        # The first process's are the ones that validation showed, and that checkpoints hold.
+        if step.norms.calls and (processes := replicas.replicas_of(wrapped)) is not None:
+            for buffer in (b for layer in step.norms.layers for b in layer.buffers(False)):
+                replicas.copy_from_first(buffer, processes)
+        step.release()

@@ -5,12 +5,13 @@ begin_run
     end_draw                  μ is back, with whatever others have added to the draw
     before_optimizer          the rule sees the gradient, before any clipping
     end_batch                 the rule sees how far the optimiser has moved μ
-    as_shipped                for an evaluation or a save: rounded, and with true statistics
-end_run                       the model is left so
+release
+
+Evaluations, saves and the run's end go through `shipping`.
 """
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -18,13 +19,12 @@ from torch import Tensor, nn
 
 from lightning_sdr._checks import check_integer
 from lightning_sdr._seeding import derive_seed
-from lightning_sdr.noise import shipping, sigmas, state
+from lightning_sdr.noise import exact, sigmas, state
 from lightning_sdr.noise.batch_norm import statistics
 from lightning_sdr.noise.batch_norm.calls import Measured
 from lightning_sdr.noise.cadence import Cadence
 from lightning_sdr.noise.context import Position
 from lightning_sdr.noise.engine import Engine, Ids
-from lightning_sdr.noise.model import derived
 from lightning_sdr.noise.model.selection import Selection
 from lightning_sdr.noise.writers import pausing, replicas, written_back
 
@@ -67,7 +67,7 @@ class Step:
         self._stepped: list[Ids] = []
         self._samples = self._ordinary_from = 0
         self.noisy = self.is_running = self._is_watched = self._ever_noisy = False
-        self._replicas_part = True
+        self._replicas_may_differ = True
 
     @property
     def model(self) -> nn.Module | None:
@@ -114,7 +114,7 @@ class Step:
             self.norms.begin_run(engine.model, records=not recorded)
         if not self.cadence.started:  # The first σ follows the weights, so a save must not set it.
             engine.refresh()
-        self._ever_noisy, self._replicas_part, self.is_running = False, True, True
+        self._ever_noisy, self._replicas_may_differ, self.is_running = False, True, True
         self.set_clock(position)
 
     def set_clock(self, position: Position) -> None:
@@ -191,12 +191,12 @@ class Step:
             self._is_watched = not final or self.engine.held
 
     def reconcile(self, wrapped: object, *, waits_anyway: bool) -> None:
-        """After a step, keep DDP's replicas equal. This waits only while they tend to part."""
-        due = self._ever_noisy and (waits_anyway or self._replicas_part)
+        """Keep DDP's replicas equal after a step. It waits if the last check found a write."""
+        due = self._ever_noisy and (waits_anyway or self._replicas_may_differ)
         if due and (processes := replicas.replicas_of(wrapped)) is not None:
-            self._replicas_part = replicas.reconcile(self.engine, processes)
+            self._replicas_may_differ = replicas.reconcile(self.engine, processes)
         elif due:
-            self._replicas_part = False
+            self._replicas_may_differ = False
 
     def release(self) -> None:
         """Leave any draw, and free everything but the rule's state and the exact weights."""
@@ -246,13 +246,14 @@ class Step:
             yield
 
     def ship(self, only: set[str] | None = None) -> None:
-        exact = shipping.exact_weights(self.engine)
-        self.exact_weights = exact if only is None else {name: exact[name] for name in only}
-        shipping.ship(self.engine, only)
+        """Put the rounded values in the weights, or in those with these names, and keep μ."""
+        means = exact.exact_weights(self.engine)
+        self.exact_weights = means if only is None else {name: means[name] for name in only}
+        exact.ship(self.engine, only)
 
     def unship(self) -> set[str]:
         """Put μ back in place of the rounded weights that a run left, and name those."""
-        names = shipping.unship(self.engine, self.exact_weights) if self.exact_weights else set()
+        names = exact.unship(self.engine, self.exact_weights) if self.exact_weights else set()
         self.exact_weights = {}
         return names
 
@@ -281,11 +282,11 @@ class Step:
         counters = self.cadence.state_dict() | self.norms.state_dict() | {"draws": self._samples}
         has_met_model = self._engine is not None and self._engine.slots is not None
         saved = self.loaded or state.dump(self.engine if has_met_model else None)
-        exact = self.exact_weights
+        means = self.exact_weights
         if self.rounds_evaluation and has_met_model:
             with self._unshipped():
-                exact = shipping.exact_weights(self.engine)
-        return {**saved, **counters, "exact": dict(exact)}
+                means = exact.exact_weights(self.engine)
+        return {**saved, **counters, "exact": dict(means)}
 
     def load_state_dict(self, saved: Mapping[str, Any] | None) -> bool:
         """Return whether the rule goes on from it. None, or another rule's, starts afresh."""
@@ -309,41 +310,5 @@ class Step:
     def load_exact(self) -> None:
         """Give the loaded state's exact weights to the model, which is from the same checkpoint."""
         if self.model is not None:
-            shipping.load_exact(self.model, self.exact_weights)
+            exact.load_exact(self.model, self.exact_weights)
             self.exact_weights = {}
-
-
-def _measure(steps: Sequence[Step]) -> Measured:
-    running = [step.norms for step in steps if step.is_running]
-    return {layer: own for norms in running for layer, own in norms.measure().items()}
-
-
-@contextmanager
-def as_shipped(steps: Sequence[Step], *, in_state_dict: bool = False) -> Iterator[None]:
-    """Hold the rounded weights of all of a model's callbacks, and BatchNorm's statistics there."""
-    with ExitStack() as stack:
-        for step in steps:
-            if step.rounds_evaluation:
-                stack.enter_context(step.holding(None, in_state_dict=in_state_dict))
-        stack.enter_context(statistics.swapped_in(_measure(steps)))
-        yield
-
-
-def end_run(steps: Sequence[Step], wrapped: object, *, measure: bool = True) -> None:
-    """Leave the model as `as_shipped` shows it. `wrapped` is the model inside DDP, if it is."""
-    for step in steps:
-        step.refuse_written_back(final=True)
-        if step.rounds_evaluation:
-            step.unship()
-            step.ship()
-        for module in derived.hooked_modules(step.engine.model):
-            derived.recompute_weight(module)
-    statistics.write(_measure(steps) if measure else {})
-    for step in steps:
-        if measure:
-            step.norms.end_run()
-        # The first process's are the ones that validation showed, and that checkpoints hold.
-        if step.norms.calls and (processes := replicas.replicas_of(wrapped)) is not None:
-            for buffer in (b for layer in step.norms.layers for b in layer.buffers(False)):
-                replicas.copy_from_first(buffer, processes)
-        step.release()

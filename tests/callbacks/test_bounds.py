@@ -155,7 +155,7 @@ def test_a_problem_that_noise_could_ruin_ends_near_its_control(name):
     assert not is_much_worse(plain, ours)
 
 
-@pytest.mark.parametrize("name", ["one unscaled column", "a vector of rates"])
+@pytest.mark.parametrize("name", ["one unscaled column", "one long epoch"])
 def test_the_paper_as_printed_ends_much_worse_on_these(name):
     (pair,) = pairs(SPECIAL_PROBLEMS[name], [("adam", 1.0, 0)], max_ratio=None)
     assert is_much_worse(*pair)

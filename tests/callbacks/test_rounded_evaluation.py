@@ -119,7 +119,7 @@ def test_another_width_is_evaluated_from_the_exact_weights(options):
 
 
 @pytest.mark.parametrize("rule", [Rounding(2), UNSTEADY])
-@pytest.mark.parametrize("between", ["nothing", "a test", "a checkpoint", "a load"])
+@pytest.mark.parametrize("between", ["nothing", "a test", "a checkpoint", "a load", "rounding"])
 def test_a_second_fit_goes_on_from_the_exact_weights_unless_others_were_loaded(rule, between):
     ends = []
     for rounded in (True, False):
@@ -130,6 +130,8 @@ def test_a_second_fit_goes_on_from_the_exact_weights_unless_others_were_loaded(r
         elif between == "a checkpoint":
             trainer.save_checkpoint(path := "end.ckpt")
             module, callback = Watched(), WeightNoiseCallback(rule, evaluate_rounded=rounded)
+        elif between == "rounding" and rounded:
+            callback.round_weights()
         elif between == "a load":
             module.net[0].load_state_dict(Probe().net[0].state_dict())
         fit(module, callback, ckpt_path=path, validate=True, num_sanity_val_steps=1)

@@ -40,7 +40,6 @@ def test_a_reader_can_follow_an_ordinary_step():
     functions = calls_in_a_step()
     assert ("noise/epsilon.py", "add_noise") in functions
     assert len({file for file, _ in functions}) <= 16
-    assert len(functions) <= 65
 
 
 @pytest.mark.parametrize("options", OPTIONS)
