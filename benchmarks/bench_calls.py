@@ -59,7 +59,8 @@ def calls_in_a_step() -> set[tuple[str, str]]:
             sys.setprofile(note if arguments[-1] == _ORDINARY_BATCH else None)
 
     _fit(1, 40, StochasticDeltaRule(), Switch())
-    return found
+    # A plain loop's noise, if one is alive in this process, hears of every optimiser's step.
+    return {call for call in found if call[0] != "noise/weight_noise.py"}
 
 
 class _Clock(Callback):

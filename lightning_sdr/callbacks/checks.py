@@ -115,6 +115,13 @@ class Watch:
                 self.report_missing_gradients()
 
     def end_epoch(self, trainer: Trainer) -> None:
+        if self._step.noisy and self._step.rule.follows_steps() and not self._step.cadence.steps:
+            self._say(
+                "no step",
+                "The weight noise is bounded by the optimiser's last step, and no Optimizer.step "
+                "has run inside training_step, so there is none; step there, or set "
+                "max_ratio=None.",
+            )
         done, expected = batches_done_in_epoch(trainer), trainer.num_training_batches
         stopping = trainer.should_stop or 0 <= trainer.max_steps <= trainer.global_step
         if (

@@ -141,6 +141,11 @@ def trainer_of(module: LightningModule) -> Trainer | None:
     return module._trainer
 
 
+def checkpoint_maker(trainer: Trainer) -> tuple[object, str]:
+    """Return the object and the name of the method that gathers every checkpoint."""
+    return trainer._checkpoint_connector, "dump_checkpoint"
+
+
 def swap_in_average(averaging: Callback, module: LightningModule) -> None:
     """Exchange the weights of a `WeightAveraging` and of the module."""
     averaging._swap_models(module)  # type: ignore[attr-defined]

@@ -1,8 +1,8 @@
 """Lightning evaluates, saves and ends at the weights and statistics that will ship."""
 
 import copy
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -18,6 +18,8 @@ from lightning_sdr.noise.step import Step
 
 # A checkpoint's key for the exact weights of `WeightAveraging`, whose `state_dict` is rounded.
 _EXACT_AVERAGE = "exact_average"
+# Where `WeightAveraging` puts the module's own weights.
+_CURRENT_WEIGHTS = "current_model_state"
 
 
 def steps_of(trainer: Trainer) -> list[Step]:
@@ -64,46 +66,48 @@ class ShippedEvaluation(PortableCallback):
 
 
 def wrap_saving(trainer: Trainer) -> None:
-    """A save of weights alone calls no callback, so this wraps the Trainer's strategy for good."""
-    strategy, never_closed = trainer.strategy, ExitStack()
-    if not hasattr(strategy.save_checkpoint, "__wrapped__"):
-        _patches.wrap(
-            never_closed, strategy, "lightning_module_state_dict", partial(_shipped, trainer)
-        )
-        _patches.wrap(never_closed, strategy, "save_checkpoint", partial(_save, trainer))
+    """A save of weights alone calls no callback, so this wraps the Trainer's method for good."""
+    owner, name = internals.checkpoint_maker(trainer)
+    if not hasattr(getattr(owner, name), "__wrapped__"):
+        _patches.wrap(ExitStack(), owner, name, partial(_shipped_checkpoint, trainer))
 
 
-def _shipped(trainer: Trainer, state_dict: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+@contextmanager
+def _for_saving(steps: list[Step]) -> Iterator[None]:
+    with steps[0].exact(), as_shipped(steps, in_state_dict=True):
+        yield
+
+
+def _shipped_checkpoint(
+    trainer: Trainer, make: Callable[..., dict[str, Any]], *args: Any, **kwargs: Any
+) -> dict[str, Any]:
     steps = [step for step in steps_of(trainer) if step.model is trainer.lightning_module]
-    if not any(step.changes_what_ships for step in steps):
-        return state_dict()
-    with ExitStack() as stack:
-        for step in steps:
-            stack.enter_context(step.exact())
-        with as_shipped(steps, in_state_dict=True):
-            return copy.deepcopy(state_dict())
-
-
-def _save(
-    trainer: Trainer, save: Callable[..., None], checkpoint: dict[str, Any], *args: Any, **kw: Any
-) -> None:
-    # A save of weights alone would lose the grid and the exact weights.
-    if "callbacks" not in checkpoint and (rounding := rounding_callbacks(trainer)):
-        checkpoint["callbacks"] = {one.state_key: one.state_dict() for one in rounding}
-    if (averaging := _averaging(trainer)) and "current_model_state" in checkpoint:
+    changes = any(step.changes_what_ships for step in steps)
+    # Around all of the hooks, as some make the `state_dict` anew.
+    with _for_saving(steps) if changes else nullcontext():
+        checkpoint = make(*args, **kwargs)
+        # A save of weights alone would lose the grid and the exact weights.
+        if "callbacks" not in checkpoint and (rounding := rounding_callbacks(trainer)):
+            checkpoint["callbacks"] = {one.state_key: one.state_dict() for one in rounding}
+        averaging = _averaging(trainer) if _CURRENT_WEIGHTS in checkpoint else None
+        if changes:
+            key = _CURRENT_WEIGHTS if averaging else "state_dict"
+            checkpoint[key] = copy.deepcopy(checkpoint[key])
+    if changes and averaging:
         checkpoint[_EXACT_AVERAGE] = checkpoint["state_dict"]
-        checkpoint["state_dict"] = _shipped_average(trainer, averaging, checkpoint)
-    save(checkpoint, *args, **kw)
+        # A finished fit has left the average in the model.
+        checkpoint["state_dict"] = checkpoint[_CURRENT_WEIGHTS]
+        if any(step.is_running for step in steps):
+            checkpoint["state_dict"] = _shipped_average(trainer, averaging, steps)
+    return checkpoint
 
 
-def _shipped_average(trainer: Trainer, averaging: Callback, checkpoint: dict[str, Any]) -> Any:
-    steps = steps_of(trainer)
-    if not any(step.is_running for step in steps):  # A finished fit has left it in the model.
-        return checkpoint["current_model_state"]
+def _shipped_average(trainer: Trainer, averaging: Callback, steps: list[Step]) -> dict[str, Any]:
     with steps[0].exact():
         internals.swap_in_average(averaging, trainer.lightning_module)
         try:
-            return copy.deepcopy(trainer.strategy.lightning_module_state_dict())
+            with _for_saving(steps):
+                return copy.deepcopy(trainer.strategy.lightning_module_state_dict())
         finally:
             internals.swap_in_average(averaging, trainer.lightning_module)
 

@@ -13,6 +13,7 @@ from lightning_sdr.callbacks import checks, internals, logs, shipping
 from lightning_sdr.callbacks.base import PortableCallback
 from lightning_sdr.callbacks.shared import NoiseCallback
 from lightning_sdr.callbacks.step_guard import StepGuard
+from lightning_sdr.noise.shipping import interrupt_run
 
 
 @inherit_arguments
@@ -65,9 +66,8 @@ class WeightNoiseCallback(NoiseCallback, PortableCallback):
         fresh = not self._step.load_state_dict(saved)
         if trainer.state.fn == "fit":
             shipping.resume_average(trainer, checkpoint)
-        self._wants_exact = saved is not None and (
-            trainer.state.fn == "fit" or not self._step.ships_as(saved)
-        )
+        # Under the same rule, μ replaces the rounded weights only when it is needed.
+        self._wants_exact = saved is not None and not self._step.ships_as(saved)
         if fresh and trainer.state.fn == "fit" and self.rule.uses("initial_state"):
             rank_zero_warn(f"The checkpoint has no σ for {self.state_key}, which starts fresh.")
 
@@ -149,4 +149,15 @@ class WeightNoiseCallback(NoiseCallback, PortableCallback):
         self._leave_guard()
         self._step.release()
 
-    on_exception = teardown = _detach
+    teardown = _detach
+
+    @override
+    def on_exception(
+        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
+    ) -> None:
+        try:
+            # After Ctrl-C the model is sound and will be used; after an error it may not even run.
+            if self._step.is_running and not isinstance(exception, Exception):
+                interrupt_run(shipping.steps_of(trainer))
+        finally:
+            self._detach()

@@ -105,7 +105,8 @@ class WeightNoiseCallback(NoiseCallback, TrainerCallback):  # type: ignore[misc]
         saved = torch.load(path, "cpu", weights_only=True) if path.exists() else None
         if not self._step.load_state_dict(saved) and self.rule.uses("initial_state"):
             warnings.warn(f"{path} holds no state of this rule, which starts fresh.", stacklevel=2)
-        self._step.load_exact()
+        if saved is not None and not self._step.ships_as(saved):
+            self._step.load_exact()
 
     def _steps(self, trainer: Any) -> list[Step]:
         return [self._step, *(other._step for other in self._others(trainer))]
@@ -124,9 +125,12 @@ class WeightNoiseCallback(NoiseCallback, TrainerCallback):  # type: ignore[misc]
             for callback, was_shipped in zip(callbacks, before, strict=True):
                 callback._is_shipped = was_shipped
 
-    def _save_model(self, trainer: Any, method: _Method, *args: Any, **kwargs: Any) -> Any:
+    def _save_model(self, trainer: Any, method: _Method, *args: Any, **kwargs: Any) -> None:
         with self.exact(), self._as_shipped(trainer, in_state_dict=True):
-            return method(*args, **kwargs)
+            method(*args, **kwargs)
+        # Such a checkpoint has no state of the training, and so would lose the exact weights.
+        if args and trainer.args.save_only_model and self._step.rounds_evaluation and self._length:
+            self._save(trainer, lambda _: None, args[0])
 
     def _save(self, trainer: Any, method: _Method, output_dir: str) -> None:
         method(output_dir)

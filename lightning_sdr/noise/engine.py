@@ -5,6 +5,7 @@ whatever they add to a draw is added to μ.
 """
 
 from collections.abc import Collection, Mapping
+from contextlib import nullcontext
 from functools import reduce
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
@@ -264,7 +265,7 @@ class Engine:
         self._forget_weights()
 
     def holds(self, weight: Weight) -> bool:
-        """Whether that weight holds a draw. If so, its μ may be written to from now on."""
+        """Whether it holds a draw. A fused one is unfused, so that callers may use `mean`."""
         for bank in self.banks:
             if bank.held and id(weight.slot.parameter) in bank.ids:
                 self.unfuse(bank)
@@ -307,17 +308,16 @@ class Engine:
     def measure_steps(self, ids: Ids) -> None:
         """Record how far the optimiser has moved each tensor since its latest draw."""
         banks, weights = self._for_the_rule(ids)
-        for holder in _trained((banks, weights)):
-            holder.measure_step()
-        if self.shared_by:
-            weights += [weight for bank in banks for weight in bank.weights]
-            shards.sum_each(
-                [
-                    (weight.shared_by, weight.context.state["squared_step"])
-                    for weight in sorted(weights, key=lambda weight: weight.context.name)
-                    if weight.is_trained and "squared_step" in weight.context.state
-                ]
+        sharded = []
+        if self.shared_by:  # In one order, although the processes may have unfused other banks.
+            each = sorted(
+                [*weights, *(w for b in banks for w in b.weights)], key=attrgetter("context.name")
             )
+            sharded = [w for w in each if w.is_trained and "squared_step" in w.context.state]
+        steps = [(weight.shared_by, weight.context.state["squared_step"]) for weight in sharded]
+        with shards.summed_afresh(steps) if steps else nullcontext():
+            for holder in _trained((banks, weights)):
+                holder.measure_step()
 
     @untracked()
     def after_step(self, ids: Ids) -> None:

@@ -1,10 +1,10 @@
 """After a run for `Rounding`, the model holds the rounded weights and μ waits on the CPU."""
 
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parameter import is_lazy
 
 from lightning_sdr.noise.context import Clock
 from lightning_sdr.noise.engine import Engine
@@ -29,7 +29,7 @@ def exact_weights(engine: Engine) -> dict[str, Tensor]:
 def load_exact(model: nn.Module, exact: Mapping[str, Tensor]) -> None:
     """Copy those weights into a model that has just been loaded from the same checkpoint."""
     for slot in all_parameters(model, Clock(0)) if exact else ():
-        if slot.name in exact and not is_lazy(slot.parameter):
+        if slot.name in exact and exact[slot.name].shape == slot.context.shape:
             part = shards.shard_of(exact[slot.name], slot.parameter)
             shards.local(slot.parameter).copy_(part)
 
@@ -67,13 +67,27 @@ def unship(engine: Engine, exact: Mapping[str, Tensor]) -> set[str]:
 
 
 def _rounds_to_what_it_holds(weight: Weight, mean: Tensor) -> bool:
-    weight.keep()
-    try:
-        weight.live().copy_(mean)
-        weight.deploy()
-        rounded, held = weight.values(), weight.unwrapped(weight.mean)
-        # An adapter's ΔW is a product, whose last bits depend on the device.
-        near = weight.slot.adapter is not None and torch.allclose(rounded, held, 1e-4, 1e-6)
-        return near or same(rounded, held)
-    finally:
-        weight.put_back()
+    # Rounded apart from the model, in its own dtype: the model may have been cast since.
+    own = shards.sharded_like(mean.to(weight.mean.device, copy=True), weight.slot.parameter)
+    twin = Weight(replace(weight.slot, parameter=nn.Parameter(own, False)), weight.rule)
+    twin.deploy()
+    rounded, held = twin.values().to(weight.mean.dtype), weight.values()
+    if weight.slot.adapter is None or not held.numel():
+        return same(rounded, held)
+    # ΔW is a product, whose last bits depend on the device, and these decide a few levels.
+    return bool(torch.isclose(rounded, held, 1e-4, 1e-6).float().mean() > 0.99)
+
+
+@untracked()
+def warn_unless_stable(engine: Engine) -> None:
+    """Only their values tell a new callback that weights are rounded already."""
+    if engine.rule.describe().get("grid", {}).get("bits"):  # The built-in grids are recognised.
+        return
+    engine.refresh()
+    # A list, as under FSDP2 every process must round every weight.
+    stable = [_rounds_to_what_it_holds(weight, weight.values()) for weight in engine.weights]
+    if not all(stable):
+        shards.warn_once(
+            "The rule changes weights that it has rounded already. To evaluate a saved model with "
+            "a new callback, pass ckpt_path; after load_from_checkpoint, leave the callback out."
+        )

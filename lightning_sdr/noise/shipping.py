@@ -3,8 +3,9 @@
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
+from lightning_sdr.noise import exact
 from lightning_sdr.noise.batch_norm import statistics
-from lightning_sdr.noise.batch_norm.calls import Measured
+from lightning_sdr.noise.batch_norm.calls import Measured, buffers_of
 from lightning_sdr.noise.model import derived
 from lightning_sdr.noise.step import Step
 from lightning_sdr.noise.writers import replicas
@@ -22,8 +23,23 @@ def as_shipped(steps: Sequence[Step], *, in_state_dict: bool = False) -> Iterato
         for step in steps:
             if step.rounds_evaluation:
                 stack.enter_context(step.holding(None, in_state_dict=in_state_dict))
-        stack.enter_context(statistics.swapped_in(_measure(steps)))
+        measured = _measure(steps)
+        for step in steps:
+            stack.enter_context(step.norms.noting_what_training_left())
+        stack.enter_context(statistics.swapped_in(measured))
         yield
+
+
+def interrupt_run(steps: Sequence[Step]) -> None:
+    """Leave the exact weights, but with statistics that fit those that would ship."""
+    if any(step.norms.calls and not step.norms.calls.needs_all_processes for step in steps):
+        with as_shipped(steps):
+            measured = {
+                m: [b.clone() for b in buffers_of(m)] for s in steps for m in s.norms.layers
+            }
+        for step in steps:
+            step.norms.note_what_training_left()
+        statistics.write(measured)
 
 
 def end_run(steps: Sequence[Step], wrapped: object, *, measure: bool = True) -> None:
@@ -33,6 +49,7 @@ def end_run(steps: Sequence[Step], wrapped: object, *, measure: bool = True) -> 
         if step.rounds_evaluation:
             step.unship()
             step.ship()
+            exact.warn_unless_stable(step.engine)
         for module in derived.hooked_modules(step.engine.model):
             derived.recompute_weight(module)
     statistics.write(_measure(steps) if measure else {})

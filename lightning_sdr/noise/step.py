@@ -14,6 +14,7 @@ import math
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from torch import Tensor, nn
 
@@ -30,6 +31,10 @@ from lightning_sdr.noise.writers import pausing, replicas, written_back
 
 # In these, and in the steps that log, we look whether the draw has been written back over μ.
 FIRST_STEPS = 5
+# The exact weights of each model that was left rounded, by the callback's name. They belong to the
+# model, as `configure_callbacks` makes a new callback for every fit and test.
+_LEFT_ROUNDED: WeakKeyDictionary[nn.Module, dict[str | None, Mapping[str, Tensor]]]
+_LEFT_ROUNDED = WeakKeyDictionary()
 
 
 class Step:
@@ -51,7 +56,9 @@ class Step:
         seed: int | None = None,
         name: str | None = None,
     ) -> None:
-        """`settle_batches` of 0 leaves BatchNorm alone, and None only measures its statistics."""
+        """With `settle_batches=0`, BatchNorm is left alone. A plain loop passes None: it measures
+        the statistics, but cannot count the batches to a run's end.
+        """
         self.selection, self.rule, self.cadence = selection, selection.rule, cadence
         self.norms = statistics.RunningStatistics(0 if settle_batches is None else settle_batches)
         self.rounds_evaluation = evaluate_rounded and self.rule.uses("deploy")
@@ -80,9 +87,9 @@ class Step:
     def attach(self, model: nn.Module, run_seed: int) -> None:
         """Start afresh on `model`, but for any state that is loaded and not used yet."""
         if self.loaded is None:
-            if model is self.model:
-                self.unship()
             self.load_state_dict(None)
+            left = _LEFT_ROUNDED.get(model, {}) if self.rounds_evaluation else {}
+            self.exact_weights = left.get(self._name, {})
         seed = run_seed if self._seed is None else self._seed
         seed = seed if self._name is None else derive_seed(seed, self._name)
         self._engine = Engine(model, self.selection, seed)
@@ -129,6 +136,8 @@ class Step:
     ) -> None:
         """`key` names the batch's draw, from counters that a checkpoint holds."""
         self.refuse_written_back(final=True)
+        if self.exact_weights:  # The Tuner has loaded a checkpoint in the middle of the run.
+            self.unship()
         self.cadence.begin_batch(position)
         self.set_clock(position)
         self._key, self.noisy = key, trains and self.cadence.started
@@ -191,7 +200,10 @@ class Step:
             self._is_watched = not final or self.engine.held
 
     def reconcile(self, wrapped: object, *, waits_anyway: bool) -> None:
-        """Keep DDP's replicas equal after a step. It waits if the last check found a write."""
+        """Keep DDP's replicas equal after a step.
+
+        Checking waits for the device, so it stops once no draw has been written to.
+        """
         due = self._ever_noisy and (waits_anyway or self._replicas_may_differ)
         if due and (processes := replicas.replicas_of(wrapped)) is not None:
             self._replicas_may_differ = replicas.reconcile(self.engine, processes)
@@ -249,22 +261,27 @@ class Step:
         """Put the rounded values in the weights, or in those with these names, and keep μ."""
         means = exact.exact_weights(self.engine)
         self.exact_weights = means if only is None else {name: means[name] for name in only}
+        _LEFT_ROUNDED.setdefault(self.engine.model, {})[self._name] = self.exact_weights
         exact.ship(self.engine, only)
 
     def unship(self) -> set[str]:
         """Put μ back in place of the rounded weights that a run left, and name those."""
         names = exact.unship(self.engine, self.exact_weights) if self.exact_weights else set()
         self.exact_weights = {}
+        if names and self.model is not None:
+            _LEFT_ROUNDED.get(self.model, {}).pop(self._name, None)
         return names
 
     @contextmanager
     def _unshipped(self) -> Iterator[None]:
-        was_shipped, names = bool(self.exact_weights), self.unship()
+        before, names = self.exact_weights, self.unship()
         try:
             yield
         finally:
-            if was_shipped and not self.is_running:
+            if before and not self.is_running:
                 self.ship(names & {slot.name for slot in self.engine.active_slots()})
+                # The others may return, as when a weight average was swapped in for this block.
+                self.exact_weights = {**before, **self.exact_weights}
 
     def rounded_statistics(self) -> Measured:
         """Return BatchNorm's statistics at the rounded weights, unless the model has them."""

@@ -215,7 +215,8 @@ class Weight:
             if not math.isfinite(squares := float(step @ step)):  # A mask has no step.
                 squares = float(norm(step.nan_to_num_(0, 0, 0)).square())
             total += squares
-        self.context.state["squared_step"].fill_(total / self.context.shape.numel())
+        if total:  # A tensor that sat this step out keeps the size of its last one.
+            self.context.state["squared_step"].fill_(total / self.context.shape.numel())
 
     def after_step(self) -> None:
         with self._seeded_alike("after step"):

@@ -159,13 +159,14 @@ class WeightNoise:
             self._await_use()
 
     def _await_use(self) -> None:
-        """A plain loop has no events, so `eval()` and `state_dict()` stand for them."""
+        """A plain loop has no events, so `eval()`, `state_dict()` and copying stand for them."""
         norms = self._step.norms
         # One process alone may make those calls, and would wait for the others for ever.
         if norms.calls and not norms.calls.needs_all_processes:
             for layer in norms.layers:
                 _patches.wrap(self._awaiting_use, layer, "train", self._before_mode)
-                _patches.wrap(self._awaiting_use, layer, "_save_to_state_dict", self._before_use)
+                for name in ("_save_to_state_dict", "__getstate__"):
+                    _patches.wrap(self._awaiting_use, layer, name, self._before_use)
 
     def _before_mode(self, train: Callable[[bool], nn.Module], mode: bool = True) -> object:
         return train(mode) if mode else self._before_use(train, mode)

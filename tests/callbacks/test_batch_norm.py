@@ -2,11 +2,15 @@
 
 import copy
 import pickle
+import signal
+from collections import UserDict
+from dataclasses import dataclass
+from inspect import signature
 
 import pytest
 import torch
 from lightning.pytorch import LightningModule
-from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint, OnExceptionCheckpoint
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
@@ -19,7 +23,7 @@ from lightning_sdr import (
     refresh_batch_norm,
 )
 from lightning_sdr._versions import is_older
-from lightning_sdr.noise.batch_norm import calls
+from lightning_sdr.noise.batch_norm import calls, sampling
 from tests.callbacks.sdr_support import on, weights_in
 from tests.helpers import WEIGHTS_ONLY, assert_same, averaging_callback, quiet_trainer, snapshot
 
@@ -147,6 +151,66 @@ def test_a_few_rows_replace_only_running_averages_that_are_clearly_wrong(rule):
     torch.testing.assert_close(module.net[1].running_var, expected)
 
 
+def test_the_pixels_of_one_image_are_no_evidence_of_their_own():
+    images = torch.randn(8, 2, 1, 1) + 0.1 * torch.randn(8, 2, 30, 30)
+    measured, true = (
+        [images.mean((0, 2, 3)), images.var((0, 2, 3))],
+        [torch.zeros(2), torch.ones(2)],
+    )
+    rows, biased = [sampling.row_moments(images)], [true[0] + 30, true[1]]
+    torch.testing.assert_close(sampling.best_guess(measured, rows, true), true)
+    torch.testing.assert_close(sampling.best_guess(measured, rows, biased), measured)
+
+
+@dataclass
+class Batch:
+    x: torch.Tensor
+
+
+@pytest.mark.parametrize("wrap", [Batch, lambda x: UserDict(x=x)])
+def test_an_input_that_forward_changes_is_repeated_as_it_came(wrap, monkeypatch):
+    class Unpacking(Normed):
+        def forward(self, batch):
+            own = vars(batch) if isinstance(batch, Batch) else batch
+            own["x"] = super().forward(own["x"])
+            return own.pop("x")
+
+    monkeypatch.setattr(calls, "MOST_BYTES", 2 * BATCHES[0].nbytes)
+    module = Unpacking(lambda module, x: module(wrap(x)))
+    train(module, WeightNoiseCallback(Rounding(2)), max_epochs=1)
+    assert_measured_on(BATCHES[-2:], module.state_dict())
+
+
+def test_forward_keeps_its_signature():
+    module = Normed(
+        lambda module, x: module(**dict.fromkeys(signature(module.forward).parameters, x))
+    )
+    train(module, WeightNoiseCallback(Rounding(2)), max_epochs=1)
+    assert_measured_on(BATCHES[-4:], module.state_dict())
+
+
+@pytest.mark.filterwarnings("ignore:.*fit.ckpt_path=")
+def test_after_ctrl_c_the_model_and_its_checkpoint_have_true_statistics():
+    def interrupt(trainer, _):
+        if trainer.global_step == 30:
+            raise KeyboardInterrupt
+
+    module, handler = Normed(), signal.getsignal(signal.SIGINT)
+    callbacks = WeightNoiseCallback(RULES["lasting"]), on("on_train_batch_end", interrupt)
+    with pytest.raises(SystemExit):
+        train(module, *callbacks, OnExceptionCheckpoint("."))
+    signal.signal(signal.SIGINT, handler)
+    for state in (module.state_dict(), weights_in("on_exception.ckpt")):
+        assert_measured_on(BATCHES[27:30], state)
+
+
+def test_a_lazy_layer_and_an_expanded_buffer_in_a_run_of_one_batch():
+    module = Normed()
+    module.net[4], module.table = nn.LazyBatchNorm1d(), nn.Buffer(torch.zeros(1).expand(3))
+    train(module, WeightNoiseCallback(RULES["lasting"]), max_steps=1, limit_val_batches=0)
+    assert_measured_on(BATCHES[:1], module.net.state_dict())
+
+
 def test_the_kept_inputs_are_capped(monkeypatch):
     monkeypatch.setattr(calls, "MOST_BYTES", 2 * BATCHES[0].nbytes)
     train(module := Normed(), WeightNoiseCallback(Rounding(2)), max_epochs=1)
@@ -156,17 +220,22 @@ def test_the_kept_inputs_are_capped(monkeypatch):
 @every_rule
 def test_the_repeats_change_nothing_that_is_learned(rule):
     class Busy(Normed):
-        """It learns from its running statistics, from a buffer, an attribute and random numbers."""
+        """It learns from its running statistics, from random numbers, and from what it keeps."""
 
         def __init__(self):
             super().__init__(lambda module, x: module(x) + module.eval()(x).detach().tanh())
             self.queue, self.count = nn.Buffer(torch.zeros(())), 0
+            self.teacher, self.seen = nn.Parameter(torch.zeros(()), False), []
 
         def forward(self, x):
             self.queue += x.mean()
             self.count += 1
+            self.teacher.data = 0.9 * self.teacher + 0.1
+            self.seen.append(x.mean())
             self.log("seen", 1.0, batch_size=1)
-            return super().forward(x) + 1e-3 * (self.queue + self.count + torch.rand(()))
+            return super().forward(x) + 1e-3 * (
+                self.queue + self.count + self.teacher + sum(self.seen) + torch.rand(())
+            )
 
         def training_step(self, batch, batch_idx):
             loss = (self.call(self.train(), BATCHES[batch_idx]) - 1).square().mean()
@@ -302,7 +371,7 @@ def test_copies_that_are_made_during_a_batch_run_by_themselves():
 
 
 @every_rule
-@pytest.mark.parametrize("use", ["deployed", "eval", "state_dict"])
+@pytest.mark.parametrize("use", ["deployed", "eval", "state_dict", "copy"])
 def test_a_plain_loop(rule, use):
     def loop(between):
         model = network()
@@ -321,9 +390,11 @@ def test_a_plain_loop(rule, use):
 
     def evaluate(model, noise):
         with noise.deployed() if use == "deployed" else torch.no_grad():
-            if use != "deployed":
+            if use in ("eval", "state_dict"):
                 getattr(model, use)()
-            statistics = snapshot(model.named_buffers())
+            statistics = snapshot(
+                (copy.deepcopy(model) if use == "copy" else model).named_buffers()
+            )
         with noise.deployed():
             assert_measured_on(BATCHES[-4:], statistics | snapshot(model.named_parameters()))
         assert not any("train" in vars(each) for each in model.modules())

@@ -19,7 +19,7 @@ from benchmarks.bench_defaults import (
     pairs,
 )
 from lightning_sdr import StochasticDeltaRule, WeightNoise
-from tests.callbacks.sdr_support import Manual, Probe, fit, on, standstill
+from tests.callbacks.sdr_support import Manual, Probe, SkipsSteps, fit, on, standstill
 from tests.helpers import assert_same, quiet_trainer, snapshot
 from tests.noise.support import draw
 
@@ -170,3 +170,21 @@ def test_a_tiny_model_with_both_callbacks():
     found = pairs(TINY, [("sgd", 1.0, seed) for seed in range(8)])
     assert len(found) > 3
     assert max(ours for _, ours in found) < 1
+
+
+def test_a_tensor_that_sat_a_step_out_keeps_its_noise():
+    module, means = SkipsSteps(), []
+    note = on("on_train_batch_start", lambda _, m: means.append(m.net[0].weight.detach().clone()))
+    with pytest.warns(UserWarning, match="returned `None`"):
+        fit(module, StochasticDeltaRule(), note)
+    drawn = [draw["net.0.weight"] for draw in module.draws]
+    assert list(map(torch.equal, drawn, means)) == [True] + [False] * 11
+
+
+def test_a_run_without_any_optimisers_step_is_told_that_it_has_no_noise():
+    class ByHand(Manual):
+        def training_step(self, batch, batch_idx):
+            self.manual_backward(Probe.training_step(self, batch, batch_idx))
+
+    with pytest.warns(UserWarning, match=r"no Optimizer\.step.*max_ratio=None"):
+        fit(ByHand(raw=False, closure=None), StochasticDeltaRule())

@@ -1,10 +1,21 @@
 """With `Rounding`, what was validated is what the model and its checkpoints hold."""
 
+import copy
+import warnings
+
 import pytest
 import torch
 from lightning.pytorch.callbacks import LearningRateFinder, ModelCheckpoint
+from lightning.pytorch.strategies import SingleDeviceStrategy
+from torch import nn
 
-from lightning_sdr import AnalogNoise, Rounding, WeightNoiseCallback, round_as_trained
+from lightning_sdr import (
+    AnalogNoise,
+    Rounding,
+    WeightNoiseCallback,
+    round_as_trained,
+    round_weights,
+)
 from lightning_sdr._versions import is_older
 from tests.callbacks.sdr_support import Manual, Probe, fit, loader, on, standstill, weights_in
 from tests.helpers import assert_same, averaging_callback, needs, quiet_trainer, snapshot
@@ -267,3 +278,65 @@ def test_a_parametrised_weight_is_said_to_be_off_the_grid():
     torch.nn.utils.parametrizations.weight_norm(module.net[0])
     with pytest.warns(UserWarning, match=r"'net\.0\.parametrizations\.weight'.*on the grid"):
         fit(module, WeightNoiseCallback(Rounding(4)))
+
+
+def test_a_hook_that_makes_the_state_dict_anew_saves_the_rounded_weights():
+    class Rebuilding(Watched):
+        def on_save_checkpoint(self, checkpoint):
+            checkpoint["state_dict"] = self.state_dict()
+
+    module, strategy = Rebuilding(), SingleDeviceStrategy()
+    for name in ("first", "second"):  # Two Trainers may share their strategy.
+        saver = ModelCheckpoint(name)
+        fit(module, WeightNoiseCallback(Rounding(2)), saver, validate=True, strategy=strategy)
+        assert torch.equal(weights_in(saver.best_model_path)["net.0.weight"], module.evaluated)
+
+
+def test_resuming_a_finished_run_leaves_the_rounded_weights():
+    fit(module := Probe(), WeightNoiseCallback(Rounding(2))).save_checkpoint("end")
+    fit(again := Probe(), WeightNoiseCallback(Rounding(2)), ckpt_path="end")
+    assert_same(again.state_dict(), module.state_dict())
+
+
+def test_a_resume_keeps_what_a_hook_has_put_in_the_checkpoint():
+    class NewHead(Probe):
+        def on_load_checkpoint(self, checkpoint):
+            checkpoint["state_dict"]["net.2.weight"] = torch.full((1, 8), 0.3)
+
+    fit(Probe(standstill), WeightNoiseCallback(Rounding(2)), max_epochs=1).save_checkpoint("end")
+    fit(
+        module := NewHead(standstill), callback := WeightNoiseCallback(Rounding(2)), ckpt_path="end"
+    )
+    with callback.exact():
+        module.first["net.2.weight"].fill_(0.3)
+        module.assert_unmoved()
+
+
+@pytest.mark.parametrize("between", ["another dtype", "another model", "another callback"])
+def test_the_exact_weights_outlast(between):
+    module, callback = Watched(standstill), WeightNoiseCallback(UNSTEADY)
+    trainer = fit(module, callback)
+    if between == "another model":
+        trainer.test(Watched(), loader())
+    elif between == "another callback":  # As `configure_callbacks` makes one for every call.
+        callback = WeightNoiseCallback(UNSTEADY)
+    fit(module, callback, precision="64-true" if between == "another dtype" else "32-true")
+    with callback.exact():
+        module.assert_unmoved({name: p.float() for name, p in module.named_parameters()})
+
+
+def test_a_quantizer_that_would_round_twice_is_named():
+    with pytest.warns(UserWarning, match=r"rounded already.*ckpt_path"):
+        fit(Probe(), WeightNoiseCallback(UNSTEADY))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "The rule changes")
+        fit(Probe(), WeightNoiseCallback(Rounding(quantizer=torch.sign)))
+
+
+def test_a_depthwise_kernel_in_channels_last_is_rounded_as_any_other():
+    layers = [nn.Conv2d(4, 4, 3, groups=4), nn.Conv2d(4, 4, 1)]
+    plain = nn.Sequential(*layers)
+    last = copy.deepcopy(plain).to(memory_format=torch.channels_last)
+    for model in (plain, last):
+        round_weights(model, Rounding(3))
+    assert_same(last.state_dict(), plain.state_dict())

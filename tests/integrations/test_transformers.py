@@ -130,9 +130,10 @@ def saved_in(folder):
 
 
 @pytest.mark.parametrize("rule", [Rounding(2), UNSTEADY, RelativeNoise(0.5)])
-@pytest.mark.parametrize("best", [False, True])
-def test_the_model_and_what_is_saved_score_what_evaluation_showed(rule, best):
+@pytest.mark.parametrize(("best", "only_model"), [(False, False), (True, False), (True, True)])
+def test_the_model_and_what_is_saved_score_what_evaluation_showed(rule, best, only_model):
     options = {"eval_strategy": "epoch", "save_strategy": "epoch", "load_best_model_at_end": best}
+    options["save_only_model"] = only_model
     trainer = make_trainer(
         WeightNoiseCallback(rule), model=normed_bert(), num_train_epochs=3, **options
     )

@@ -221,6 +221,9 @@ def test_a_draw_is_bounded_by_its_weight_and_by_a_step_in_several_parts(max_rati
         noise.update()
         torch.optim.SGD(model, rate).step()
         with noise.sampled():
+            pass
+        noise.after_step()  # One that moves nothing.
+        with noise.sampled():
             found.append(on_cpu(model))
     assert_close(*found)
 

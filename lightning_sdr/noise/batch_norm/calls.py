@@ -1,19 +1,20 @@
 """Keeps the inputs of a model's last forward calls, and repeats those to measure statistics."""
 
-import sys
-from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+import inspect
+from collections import defaultdict, deque
+from collections.abc import Callable
+from contextlib import ExitStack
 from types import MethodType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from lightning_sdr._seeding import seeded_global_generator
 from lightning_sdr.noise.batch_norm.refresh import remeasuring, running_norms
+from lightning_sdr.noise.batch_norm.sampling import row_moments
+from lightning_sdr.noise.batch_norm.traces import map_tensors, without_trace
 from lightning_sdr.noise.model import shards
 from lightning_sdr.noise.model.changes import sharded_modules
 
@@ -39,12 +40,18 @@ class _Call(NamedTuple):
 
 
 def _copied(inputs: Any) -> Any:
-    return tree_map_only(Tensor, lambda tensor: tensor.detach().clone(), inputs)
+    return map_tensors(lambda tensor: tensor.detach().clone(), inputs)
 
 
 def _tensors(batch: list[_Call]) -> list[Tensor]:
-    leaves = tree_leaves([call.inputs for call in batch])
-    return [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+    found: list[Tensor] = []
+
+    def note(tensor: Tensor) -> Tensor:
+        found.append(tensor)
+        return tensor
+
+    map_tensors(note, [call.inputs for call in batch])
+    return found
 
 
 class _Recorder:
@@ -65,6 +72,8 @@ class _Recorder:
             self._take_off(replica)
             return replica
 
+        # Some code chooses what to pass by the arguments that `forward` names.
+        vars(forward)["__signature__"] = inspect.signature(type(module).forward)
         # The same objects in every batch, or a compiled model would be compiled again.
         methods = (forward, _replicate_for_data_parallel)
         self._methods = {method.__name__: MethodType(method, module) for method in methods}
@@ -140,7 +149,8 @@ class ForwardCalls:
         self.is_inside = self._is_recording = False
         if not batch:
             return False
-        if self._was_repeated:  # So a run that resumes from here has the same batches to repeat.
+        # A checkpoint holds no inputs, so no measurement may use those from before a save.
+        if self._was_repeated:
             self._batches.clear()
             self._count, self._was_repeated = 0, False
         if any(tensor.is_cuda for tensor in _tensors(batch)):
@@ -165,13 +175,20 @@ class ForwardCalls:
         ages = sorted(range(len(latest)), key=lambda age: -int(table[age, 1]))
         return [latest[age] for age in ages[: max(1, self._count // BATCHES_FOR_ONE_REPEAT)]]
 
-    def repeat(self) -> tuple[Measured, dict[_NormBase, int]]:
-        """Return the statistics at the present weights, and on how many values each layer's rest.
+    def repeat(self) -> tuple[Measured, dict[_NormBase, list[Tensor]]]:
+        """Return the statistics at the present weights, and each layer's `row_moments`.
 
         The model is left as it was.
         """
         self._was_repeated = True
         device = buffers_of(self._layers[0])[0].device
+        rows: dict[_NormBase, list[Tensor]] = defaultdict(list)
+
+        def note_rows(layer: _NormBase, args: tuple[Tensor, ...], kwargs: dict[str, Any]) -> None:
+            if layer.training:
+                inputs = [*args, *kwargs.values()][0]
+                has_rows = inputs.shape[1] == layer.num_features  # InstanceNorm takes one alone.
+                rows[layer].append(row_moments(inputs if has_rows else inputs[None]))
 
         def moved(tensor: Tensor) -> Tensor:
             """Return a copy for `forward` to write to. After a fit the model is on the CPU."""
@@ -181,45 +198,21 @@ class ForwardCalls:
             torch.inference_mode(False),
             torch.no_grad(),
             seeded_global_generator(0, device),
-            self._without_trace(),
-            remeasuring(self._layers) as values,
+            without_trace(self._model),
+            remeasuring(self._layers),
+            ExitStack() as stack,
         ):
+            stack.callback(setattr, self, "is_inside", self.is_inside)
+            self.is_inside = True
+            for layer in self._layers:
+                stack.enter_context(layer.register_forward_pre_hook(note_rows, with_kwargs=True))
             for call in (call for batch in self._chosen() for call in batch):
                 module = call.recorder.module
                 for layer, learning in zip(call.recorder.layers, call.learning, strict=True):
                     layer.training = learning
                 # Its own hooks have made the inputs already, but FSDP2's must gather the weights.
                 forward = module if module in self._sharded else module.forward
-                args, kwargs = tree_map_only(Tensor, moved, call.inputs)
+                args, kwargs = map_tensors(moved, call.inputs)
                 with torch.autocast(device.type, call.autocast, enabled=call.autocast is not None):
                     forward(*args, **kwargs)
-            return {m: [b.clone() for b in buffers_of(m)] for m in values if values[m]}, values
-
-    @contextmanager
-    def _without_trace(self) -> Iterator[None]:
-        """Run the model in evaluation mode, and take back what that does to its attributes."""
-        modules = [module for module in self._model.modules() if hasattr(module, "training")]
-        before = [(m, m.training, dict(vars(m)), dict(m._buffers.items())) for m in modules]
-        values = [(buffer, buffer.clone()) for buffer in self._model.buffers()]
-        with ExitStack() as stack:
-            stack.callback(setattr, self, "is_inside", self.is_inside)
-            # Compiling for these few calls would take longer than they do.
-            if "torch._dynamo" in sys.modules and hasattr(torch.compiler, "set_stance"):
-                stack.enter_context(torch.compiler.set_stance("force_eager"))
-            try:
-                self.is_inside = True
-                for module in modules:
-                    module.training = False
-                    if hasattr(module, "log_dict"):  # A LightningModule may log in its `forward`.
-                        vars(module)["log"] = lambda *_, **__: None
-                yield
-            finally:
-                for module, training, attributes, buffers in before:
-                    for name in vars(module).keys() - attributes.keys():
-                        del vars(module)[name]
-                    vars(module).update(attributes)
-                    module.training = training
-                    for name, buffer in buffers.items():
-                        module._buffers[name] = buffer
-                for buffer, value in values:
-                    buffer.data.copy_(value)
+            return {layer: [b.clone() for b in buffers_of(layer)] for layer in rows}, rows

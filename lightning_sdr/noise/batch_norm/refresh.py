@@ -19,25 +19,23 @@ def running_norms(model: nn.Module) -> list[_NormBase]:
 
 
 @contextmanager
-def remeasuring(layers: Sequence[_NormBase]) -> Iterator[dict[_NormBase, int]]:
+def remeasuring(layers: Sequence[_NormBase]) -> Iterator[None]:
     """Make the statistics of `layers` the plain average over the forward passes inside.
 
-    It yields how many values of a channel each layer has seen. One that never runs keeps its old
-    statistics, and after an error all do.
+    A layer that never runs keeps its old ones, and after an error all do.
     """
     before = [(m.training, m.momentum, [b.clone() for b in m.buffers(False)]) for m in layers]
-    passes, values = dict.fromkeys(layers, 0), dict.fromkeys(layers, 0)
+    passes = dict.fromkeys(layers, 0)
 
-    def average(layer: _NormBase, inputs: tuple[Tensor, ...]) -> None:
+    def average(layer: _NormBase, _: object) -> None:
         # Not `momentum=None`, which InstanceNorm takes for 0.
         if layer.training:
             passes[layer] += 1
             layer.momentum = 1 / passes[layer]
-            values[layer] += inputs[0].numel() // layer.num_features if inputs else 1
 
     handles = [layer.train().register_forward_pre_hook(average) for layer in layers]
     try:
-        yield values
+        yield
     except BaseException:
         passes = dict.fromkeys(layers, 0)
         raise

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 from torch.nn.modules.batchnorm import _NormBase
+from torch.nn.parameter import is_lazy
 
 from lightning_sdr._checks import check_integer
 from lightning_sdr.noise.batch_norm.calls import Measured, buffers_of
@@ -47,7 +48,9 @@ class Settling:
     def count(self, position: Position, layers: list[_NormBase]) -> None:
         """Begin a noise-free batch."""
         if not self.done:
-            self._before = [[b.clone() for b in layer.buffers(False)] for layer in layers]
+            # A lazy layer has no statistics yet, so none that are noisy.
+            own = ([*layer.buffers(False)] for layer in layers)
+            self._before = [[] if is_lazy(some[0]) else [b.clone() for b in some] for some in own]
         self.done, self._end = self.done + 1, int(position.total)
 
     def interrupt(self) -> None:
@@ -57,6 +60,8 @@ class Settling:
         """Take the noisy batches out of each running average, as Adam does its initial zeros."""
         found = {}
         for (layer, momentum), before in zip(momenta.items(), self._before, strict=False):
+            if not before:
+                continue
             tracked = int(layer.num_batches_tracked or 0)
             # InstanceNorm does not count its passes, and SAM's second has a momentum of 0.
             passes = (layer.momentum != 0 and tracked - int(before[2])) or self.done

@@ -11,26 +11,13 @@ from torch.nn.parameter import is_lazy
 
 from lightning_sdr.noise.batch_norm.calls import ForwardCalls, Measured, buffers_of
 from lightning_sdr.noise.batch_norm.refresh import running_norms
+from lightning_sdr.noise.batch_norm.sampling import best_guess
 from lightning_sdr.noise.batch_norm.settling import Settling
 from lightning_sdr.noise.context import Position
 from lightning_sdr.noise.model import shards
 from lightning_sdr.noise.model.memory import norm
 
 _REMEDY = "call lightning_sdr.refresh_batch_norm(model, train_loader)"
-# A measurement on this many values of a channel is always taken.
-_ENOUGH_VALUES = 256
-
-
-def _is_better(measured: list[Tensor], values: int, running: list[Tensor]) -> bool:
-    """Whether the running averages lie further from a measurement than its chance explains.
-
-    If not, they are the better guess, as they rest on more batches. The distance is the mean
-    squared change in the layer's normalised output, of which sampling makes 1.5 / `values`.
-    """
-    (mean, variance), (old_mean, old_variance) = measured, running
-    scale = (variance + old_variance).float() / 2 + 1e-12
-    distance = (mean - old_mean) ** 2 / scale + ((variance - old_variance) / (2 * scale)) ** 2
-    return values >= _ENOUGH_VALUES or not distance.mean() < 2 * 1.5 / values
 
 
 def write(statistics: Measured) -> None:
@@ -142,7 +129,7 @@ class RunningStatistics:
 
     def _repeated(self, calls: ForwardCalls, settled: Measured) -> Measured:
         try:
-            found, values = calls.repeat()
+            found, rows = calls.repeat()
         except Exception as error:
             shards.warn_once(
                 "BatchNorm's statistics still include the weight noise, as the model's forward "
@@ -152,16 +139,28 @@ class RunningStatistics:
             return {}
         self._reached.update(found)
         return {
-            layer: measured
+            layer: best_guess(measured, rows[layer], settled.get(layer) or buffers_of(layer))
             for layer, measured in found.items()
-            if _is_better(measured, values[layer], settled.get(layer) or buffers_of(layer))
         }
 
+    @contextmanager
+    def noting_what_training_left(self) -> Iterator[None]:
+        """Inside, other statistics may lie in the layers without reaching `state_dict`."""
+        left = self._left
+        self.note_what_training_left()
+        try:
+            yield
+        finally:
+            self._left = left
+
+    def note_what_training_left(self) -> None:
+        self._left = self._left or list(_copies(self.layers).values())
+
     def keep_measured(self) -> None:
-        """Leave those in the layers until the next batch, or until the user writes others."""
+        """Leave measured statistics in the layers until the next batch, or the user's refresh."""
         if self.calls and self._weights_key() not in self._by_weights:
             measured = self.measure()
-            self._left = self._left or list(_copies(self.layers).values())
+            self.note_what_training_left()
             write(measured)
 
     def end_run(self) -> None:

@@ -5,7 +5,7 @@
 | Draw | `measure` or `sum_parts` if σ or a scale follows from the weights, and `keep_and_draw` |
 | Restore | `find_changes` if the user's code follows backward, and `restore` |
 | σ update | the gradients' addresses, `inspect_gradients` and `update_sigmas` |
-| The size of a step | `measure_steps`, and a sum over each large tensor's parts |
+| The size of a step | `measure_steps`, and `sum_steps` if a tensor has several parts |
 | `scale_gradient` | the gradients' addresses and `correct_gradients` |
 | Clipping | `measure` or `sum_parts`, and `clip_weights` |
 

@@ -170,7 +170,8 @@ class FusedBank:
     def gradient_size(self) -> Tensor | None:
         """As for one `Weight`. `update` must follow, as the gradients are kept until then."""
         self._inspected: Sequence[Tensor | None] = self._gradients()
-        # The number begins as a 0 in the table, which spares a launch. 16 bytes keep it aligned.
+        # The result is uploaded as a 0 before the addresses, which spares a launch to clear it.
+        # It takes 16 bytes, so that they stay aligned.
         both = upload([0, 0, *addresses_of(self._inspected)], self._device)
         self._gradient_table, overflow = both[2:], both.view(torch.float32)[0]
         self._launch(tensors.inspect_gradients, self._tables.parts, self._gradient_table, overflow)
@@ -192,12 +193,11 @@ class FusedBank:
     def measure_step(self) -> None:
         tables, width = self._tables, self._tables.step_shares.shape[1]
         arguments = self._live_table, tables.kept, tables.whole_counts, tables.step_shares, width
-        if self._is_sharded:  # An empty shard has no program to overwrite the last step's sum.
-            tables.squared_steps.zero_()
         programs = tables.parts_with_sigma
         self._launch(tensors.measure_steps, tables.parts, *arguments, programs=programs)
         if width > 1:
-            torch.sum(tables.step_shares, 1, out=tables.squared_steps)
+            sums = tables.step_shares, tables.squared_steps, width
+            self._launch(tensors.sum_steps, tables.parts, *sums, programs=len(self.weights))
 
     def correct_gradient(self) -> None:
         given = [

@@ -63,7 +63,10 @@ def sum_parts(table, owners, weights, parts, KIND: tl.constexpr):
 
 @triton.jit(do_not_specialize=["width"])
 def measure_steps(table, owners, weights, kept, whole_counts, shares, width, KIND: tl.constexpr):
-    """`Weight.measure_step`, for one part. Each tensor has a row of `width` in `shares`."""
+    """`Weight.measure_step`, for one part. Each tensor has a row of `width` in `shares`.
+
+    With a width of 1, that row is the result, and `sum_steps` is not needed.
+    """
     tensor, row, block, left = _own_part(table, owners)
     weight, keep = tl.load(weights + tensor), tl.load(kept + tensor)
     squares = tl.zeros((BLOCK,), tl.float32)
@@ -74,7 +77,16 @@ def measure_steps(table, owners, weights, kept, whole_counts, shares, width, KIN
         block += 1
         left -= BLOCK
     place = tensor * width + tl.program_id(0) - tl.load(row + FIRST_PART)
-    tl.store(shares + place, tl.div_rn(tl.sum(squares), tl.load(whole_counts + tensor)))
+    share = tl.div_rn(tl.sum(squares), tl.load(whole_counts + tensor))
+    tl.store(shares + place, share, (width > 1) | (share > 0))
+
+
+@triton.jit(do_not_specialize=["width"])
+def sum_steps(table, owners, shares, squared_steps, width, KIND: tl.constexpr):
+    """Add up each tensor's shares. One that has not moved keeps its last step."""
+    tensor, at = tl.program_id(0), tl.arange(0, MOST_PARTS)
+    total = tl.sum(tl.load(shares + tensor * width + at, at < width, 0.0))
+    tl.store(squared_steps + tensor, total, total > 0)
 
 
 @triton.jit

@@ -59,7 +59,9 @@ def unwrapped(model: nn.Module) -> nn.Module:
         raise RefusalError(f"model must be a torch.nn.Module, got {type(model).__name__}.")
     if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
         return unwrapped(model.module)
-    inner = vars(model).get("_original_module", model._modules.get("_original_module"))
+    inner = vars(model).get(
+        "_original_module", dict(model.named_children()).get("_original_module")
+    )
     return model if inner is None else unwrapped(inner)
 
 

@@ -1,6 +1,8 @@
 """Several processes. FSDP2 shards a parameter as a DTensor; a plain tensor passes through."""
 
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -79,6 +81,18 @@ def sum_each(tensors: list[tuple[tuple[ProcessGroup, ...], Tensor]]) -> None:
     for groups in dict.fromkeys(groups for groups, _ in tensors if groups):
         alike = [tensor for own, tensor in tensors if own == groups]
         torch._foreach_copy_(alike, sum_over(groups, torch.stack(alike)).unbind())
+
+
+@contextmanager
+def summed_afresh(scalars: list[tuple[tuple[ProcessGroup, ...], Tensor]]) -> Iterator[None]:
+    """Sum what the block writes to each scalar over its groups. If that is 0, keep the old one."""
+    own = [scalar for _, scalar in scalars]
+    before = torch.stack(own)
+    torch._foreach_zero_(own)
+    yield
+    sum_each(scalars)
+    after = torch.stack(own)
+    torch._foreach_copy_(own, torch.where(after == 0, before, after).unbind())
 
 
 def any_process(groups: tuple[ProcessGroup, ...], flag: bool) -> bool:

@@ -3,7 +3,7 @@
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 from torch import Tensor
 from typing_extensions import override
@@ -113,7 +113,7 @@ class NoiseRule(ABC):
         """If not, this step's batches stay out of BatchNorm's statistics."""
         return True
 
-    def describe(self) -> dict[str, object]:
+    def describe(self) -> dict[str, Any]:
         """Return the primitives that a checkpoint records of the rule."""
         return {"name": type(self).__name__}
 

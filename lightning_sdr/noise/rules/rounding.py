@@ -130,7 +130,9 @@ class Rounding(NoiseRule):
 
     def _round(self, weight: Tensor, context: WeightContext, bits: int) -> None:
         levels = GRIDS[self.grid].levels(self.grouped(weight, context), bits, overwrite=True)
-        weight.copy_(levels.values().reshape(weight.shape))  # Free, if that was done in place.
+        rounded = levels.values()
+        if rounded.data_ptr() != weight.data_ptr():  # Grouping or widening has made a copy.
+            weight.copy_(rounded.reshape(weight.shape))
 
     @override
     def perturb(self, weight: Tensor, context: WeightContext) -> Tensor | None:

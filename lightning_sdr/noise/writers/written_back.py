@@ -49,7 +49,8 @@ def _is_copy(weight: Tensor, drawn: Tensor, mean: Tensor) -> bool:
     back, miss = mean - drawn, weight - drawn
     telling = back.abs() > 2 * window
     near = telling & (miss.abs() < window)
-    # Steps of just the size of a noise of ±σ hit the draw's mirror image as often as the draw.
+    # If the noise is ±σ and the steps are too, μ + σ is hit by chance. Then μ − σ is hit as
+    # often, so hits there are counted against the proof.
     hits = int((near & (miss == 0)).sum()) - 2 * int((telling & (miss == 2 * back)).sum())
     if hits <= 0:
         return False
