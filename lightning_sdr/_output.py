@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import secrets
 import shutil
 from collections.abc import Callable, Iterator
@@ -75,16 +76,23 @@ def clear_leftovers(folder: Path) -> None:
 
 @contextmanager
 def writing_to(path: Path) -> Iterator[None]:
-    """Turn a full or read-only disk into a `WriteError`, also where torch has wrapped it."""
+    """Turn a full or read-only disk into a `WriteError`, also where a library has wrapped it."""
     try:
         yield
     except Exception as error:
-        faults = [cause for cause in causes(error) if isinstance(cause, OSError)]
+        faults = list(filter(None, map(_system_fault, causes(error))))
         if named := [fault for fault in faults if isinstance(fault, WriteError)]:
             raise named[0] from None
         if fault := next((fault for fault in faults if fault.errno in _DISK_FAULTS), None):
             raise WriteError(fault.errno, fault.strerror, str(path)) from None
         raise
+
+
+def _system_fault(error: BaseException) -> OSError | None:
+    # safetensors is written in Rust, and gives the system's error number only in its text.
+    if not isinstance(error, OSError) and (found := re.search(r"\(os error (\d+)\)", str(error))):
+        return OSError(int(found[1]), os.strerror(int(found[1])))
+    return error if isinstance(error, OSError) else None
 
 
 def causes(error: BaseException | None) -> Iterator[BaseException]:
@@ -130,9 +138,12 @@ def _publish(staged: Path, path: Path, replace: Replace) -> None:
         return
     if replace is False:
         try:
-            path.touch(exist_ok=False)  # Only one of two writers can take the name.
+            os.link(staged, path)  # Unlike a rename, this fails for the later of two writers.
+            return
         except FileExistsError:
             raise _taken(path) from None
+        except OSError:  # FAT and some network drives have no hard links.
+            check_free(path)
     staged.replace(path)
 
 

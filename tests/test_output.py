@@ -2,6 +2,7 @@
 
 import errno
 import os
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -46,6 +47,25 @@ def test_of_many_writers_that_may_not_replace_one_wins(tmp_path, write):
     assert sum(isinstance(job.exception(), RefusalError) for job in jobs) == 7
     assert list(contents(tmp_path).values()) == [winner]
     assert [path.name for path in tmp_path.iterdir()] == ["out"]
+
+
+@pytest.mark.parametrize("has_links", [True, False])
+def test_a_writer_that_ends_at_any_moment_leaves_the_whole_file_or_none(
+    tmp_path, monkeypatch, has_links
+):
+    def no_links(*_):
+        raise OSError(errno.EPERM, "Operation not permitted")
+
+    if not has_links:
+        monkeypatch.setattr(os, "link", no_links)
+    path, seen, profiler = tmp_path / "out", set(), sys.getprofile()
+    sys.setprofile(lambda *_: seen.add(path.read_text() if path.exists() else None))
+    try:
+        write_text(path, "whole")
+    finally:
+        sys.setprofile(profiler)
+    assert seen == {None, "whole"}
+    assert contents(tmp_path) == {"out": "whole"}
 
 
 def test_only_a_file_that_is_ours_is_replaced(tmp_path):
