@@ -42,6 +42,7 @@ def save_pretrained(
         packed: Store integers in the format of `compressed-tensors`, which covers linear layers,
             embeddings and most stacked experts. Other rounded weights are stored as floats, and so
             is the smaller part of a model that mixes those layers with GPT-2's `Conv1D`.
+            The folder is loaded once as a check, and refused if its weights do not arrive.
             False stores everything in float32, for other converters.
         include: Globs of the parameters to round, frozen ones too; by default all matrices.
         exclude: Globs of those to leave exact.
@@ -65,16 +66,20 @@ def write_folder(
 
 
 def _save(owner: Any, weights: list[IntegerWeight], folder: Path, packed: bool) -> None:
-    state, rounded = _rounded_state(owner, weights)
+    state = _rounded_state(owner, weights)
     if distributed.is_available() and distributed.is_initialized() and distributed.get_rank() > 0:
         return
     with staging(folder) as staged:
         if packed:
-            state, quantization = packing.pack(owner, state, rounded)
-            _write(owner, state, staged, quantization)
+            _write(owner, staged, *packing.pack(owner, state))
+            packing.check_loads(owner, state, staged)
         else:
-            wide = {id(t): t.float() if t.is_floating_point() else t for t in state.values()}
-            _write(owner, {name: wide[id(t)] for name, t in state.items()}, staged, None)
+            wide = {id(entry): _widened(packing.values_of(entry)) for entry in state.values()}
+            _write(owner, staged, {name: wide[id(entry)] for name, entry in state.items()}, None)
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.is_floating_point() else tensor
 
 
 def _outermost_models(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:
@@ -112,20 +117,19 @@ def _owner(model: nn.Module, weights: Sequence[IntegerWeight]) -> Any:
 @torch.no_grad()
 def _rounded_state(
     model: nn.Module, weights: Sequence[IntegerWeight]
-) -> tuple[dict[str, Tensor], dict[str, IntegerWeight]]:
-    """Return the whole state on the CPU, where tied names share one object, and its records."""
+) -> dict[str, Tensor | IntegerWeight]:
+    """Return the whole state, with a record for each rounded weight. Tied names share an entry."""
     by_id = {id(weight.parameter): weight for weight in weights}
     live = {plain_name(name): t for name, t in model.state_dict(keep_vars=True).items()}
-    values = {
-        key: (by_id[key].values() if key in by_id else shards.gathered(tensor)).detach().cpu()
+    entries = {
+        key: by_id[key] if key in by_id else shards.gathered(tensor).detach().cpu()
         for key, tensor in {id(tensor): tensor for tensor in live.values()}.items()
     }
-    state = {name: values[id(tensor)] for name, tensor in live.items()}
-    return state, {name: by_id[id(tensor)] for name, tensor in live.items() if id(tensor) in by_id}
+    return {name: entries[id(tensor)] for name, tensor in live.items()}
 
 
 def _write(
-    model: Any, state: Mapping[str, Tensor], folder: Path, quantization: dict[str, Any] | None
+    model: Any, folder: Path, state: Mapping[str, Tensor], quantization: dict[str, Any] | None
 ) -> None:
     # Packed tensors keep the model's own names: the loader cannot split or join them.
     naming = {"save_original_format": False} if quantization else {}

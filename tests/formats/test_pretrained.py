@@ -1,6 +1,7 @@
 """`save_pretrained`, judged by what `from_pretrained` makes of the folder."""
 
 import json
+import weakref
 
 import numpy as np
 import pytest
@@ -17,7 +18,9 @@ pytest.importorskip("compressed_tensors")
 import gguf
 import transformers as hf
 
-from lightning_sdr.formats.packing import LOADED_PACKED
+from lightning_sdr._errors import RefusalError
+from lightning_sdr._output import WriteError
+from lightning_sdr.formats import packing
 from lightning_sdr.integrations.transformers import WeightNoiseCallback as HfCallback
 from tests.formats.support import IDS, Q4_0, assert_same, output, rounded_copy, snapshot, tiny
 from tests.helpers import run_two_processes
@@ -62,14 +65,84 @@ def test_the_loaded_model_computes_exactly_what_was_evaluated(
     assert stored(tmp_path)["lm_head.weight_packed"].nbytes == 96 * 64 * bits / 8
 
 
-@pytest.mark.parametrize("kind", LOADED_PACKED)
-def test_the_common_decoders_take_half_a_bit_a_weight_for_scales_and_generate(tmp_path, kind):
+@pytest.mark.parametrize("kind", ["llama", "mistral", "qwen2", "qwen3"])
+def test_a_decoders_folder_generates_gives_its_backbone_and_takes_an_adapter(tmp_path, kind):
+    from peft import LoraConfig, get_peft_model
+
     model, body = tiny(kind, head_dim=32), {"include": "*_proj.weight"}
-    check_round_trip(model, Q4_0, tmp_path, **body)
-    scales = [tensor for name, tensor in stored(tmp_path).items() if name.endswith("_scale")]
-    assert [scale.element_size() for scale in scales] == [2] * 7
-    models = (type(model).from_pretrained(tmp_path), rounded_copy(model, Q4_0, **body))
-    assert_same(*(each.generate(IDS, max_new_tokens=3) for each in models))
+    loaded = check_round_trip(model, Q4_0, tmp_path, **body)
+    expected = rounded_copy(model, Q4_0, **body)
+    assert_same(*(each.generate(IDS, max_new_tokens=3) for each in (loaded, expected)))
+    assert_same(output(hf.AutoModel.from_pretrained(tmp_path)), output(expected.model))
+    adapted = get_peft_model(type(model).from_pretrained(tmp_path), LoraConfig(r=2))
+    assert_same(output(adapted), output(expected))
+
+
+@pytest.mark.parametrize(
+    ("group_size", "exclude"), [(32, None), (None, None), (32, "*.experts.*"), (32, "*down_proj")]
+)
+def test_experts_that_the_loader_takes_apart_arrive(tmp_path, group_size, exclude):
+    model = tiny("llama4_text", head_dim=32, intermediate_size_mlp=96, num_local_experts=2)
+    rule = Rounding(4, group_size=group_size, grid="signed")
+    save_pretrained(model, rule, tmp_path, exclude=exclude)
+    got = output(hf.AutoModelForCausalLM.from_pretrained(tmp_path))
+    expected = output(rounded_copy(model, rule, exclude=exclude))
+    torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-4)
+    assert exclude or bits_a_weight(tmp_path, model) < 5.2
+
+
+def test_a_folder_that_the_loader_cannot_open_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(hf.LlamaForCausalLM, "from_pretrained", lambda folder: {}["a key"])
+    with pytest.raises(RefusalError, match=r"cannot load .*a key.*packed=False"):
+        save_pretrained(tiny(), Q4_0, tmp_path / "out")
+    assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("lost", ["lm_head.weight", "model.norm.weight"])
+def test_a_folder_from_which_a_weight_does_not_arrive_is_refused(tmp_path, monkeypatch, lost):
+    def forgetful(*arguments, pack=packing.pack):
+        tensors, config = pack(*arguments)
+        return {key: t for key, t in tensors.items() if not key.startswith(lost)}, config
+
+    monkeypatch.setattr(packing, "pack", forgetful)
+    model = tiny()
+    nn.init.normal_(model.model.norm.weight)
+    random = torch.get_rng_state()
+    with pytest.raises(RefusalError, match=f"values for '{lost}' from .*packed=False"):
+        save_pretrained(model, Q4_0, tmp_path / "out")
+    assert not any(tmp_path.iterdir())
+    assert_same(torch.get_rng_state(), random)
+
+
+def test_no_other_copy_of_the_weights_is_alive_while_the_folder_is_checked(tmp_path, monkeypatch):
+    made, alive = [], []
+
+    def values_of(entry, original=packing.values_of):
+        if (values := original(entry)) is not entry:
+            made.append(weakref.ref(values))
+        return values
+
+    def load(folder, original=hf.GPT2LMHeadModel.from_pretrained):
+        alive.extend(reference() is not None for reference in made)
+        return original(folder)
+
+    monkeypatch.setattr(packing, "values_of", values_of)
+    monkeypatch.setattr(hf.GPT2LMHeadModel, "from_pretrained", load)
+    save_pretrained(tiny("gpt2"), Q4_0, tmp_path)
+    assert set(alive) == {False}
+
+
+@pytest.mark.parametrize("packed", [True, False])
+def test_a_full_disk_is_named_and_leaves_nothing(tmp_path, packed):
+    resource = pytest.importorskip("resource")
+    model, limits = tiny(), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, limits[1]))
+    try:
+        with pytest.raises(WriteError, match=r"^Cannot write .*out: File too large\.$"):
+            save_pretrained(model, Q4_0, tmp_path / "out", packed=packed)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert not any(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize("grid", ["signed", "torchao"])
