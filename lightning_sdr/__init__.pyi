@@ -16,6 +16,7 @@ from .dropout import dropout_second_moment as dropout_second_moment
 from .dropout import inject_evolutional_dropout as inject_evolutional_dropout
 from .formats.floats import round_as_trained as round_as_trained
 from .formats.floats import round_weights as round_weights
+from .formats.onnx import to_onnx as to_onnx
 from .formats.pretrained import save_pretrained as save_pretrained
 from .formats.torchao import to_torchao as to_torchao
 from .noise import WeightNoise as WeightNoise

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import KW_ONLY, dataclass
+from typing import Any
 
 from torch import Tensor, nn
 from typing_extensions import override
@@ -12,6 +13,7 @@ from lightning_sdr._checks import check_integer, check_not_reassigned
 from lightning_sdr.formats.floats import exactly, round_weights
 from lightning_sdr.formats.integers import integer_weights
 from lightning_sdr.formats.merging import merged
+from lightning_sdr.formats.onnx import OnnxReport, write_file
 from lightning_sdr.formats.pretrained import write_folder
 from lightning_sdr.formats.torchao import to_torchao
 from lightning_sdr.noise import sigmas
@@ -143,6 +145,35 @@ class NoiseCallback:
         the values of all, and packs those of the one that rounded the most weights.
         """
         model = self._step.engine.model
+        with self._as_trained() as rules:
+            weights = [
+                weight
+                for rule, include in rules
+                for weight in integer_weights(model, rule, include=include)
+            ]
+            write_folder(model, weights, folder, packed=packed)
+
+    def to_onnx(
+        self,
+        path: str | os.PathLike[str],
+        args: Any,
+        *,
+        int8_activations: bool = False,
+        **export: Any,
+    ) -> OnnxReport:
+        """Write the model's `forward` as it was evaluated, and leave the model as it was.
+
+        See the function `to_onnx`. The file holds the integers of every callback that rounded it.
+        """
+        with self._as_trained() as rules:
+            selections = [(rule, include, None) for rule, include in rules]
+            model = self._step.engine.model
+            return write_file(model, selections, path, args, int8_activations, export)
+
+    @contextmanager
+    def _as_trained(self) -> Iterator[list[tuple[NoiseRule, list[str]]]]:
+        """Hold the weights that are to be rounded, and yield each rule with its `include`."""
+        model = self._step.engine.model
         others = (s for s in self._step.others if s.model is model and s.rounds_evaluation)
         trained = {step: _trained_by(step) for step in (self._step, *others)}
         with (
@@ -150,10 +181,5 @@ class NoiseCallback:
             self.exact(),
             merged(model, any(step.selection.merge_lora for step in trained), keep=False),
         ):
-            weights = [
-                weight
-                for step, include in trained.items()
-                if include  # After to_torchao there may be no floats left.
-                for weight in integer_weights(model, step.rule, include=include)
-            ]
-            write_folder(model, weights, folder, packed=packed)
+            # After to_torchao there may be no floats left.
+            yield [(step.rule, include) for step, include in trained.items() if include]

@@ -4,22 +4,25 @@ import io
 import json
 from collections.abc import Sequence
 from dataclasses import asdict
-from importlib.util import find_spec
 from pathlib import Path
 
 import torch
-from torch.export import Dim, ExportedProgram
+from torch import Tensor
+from torch.export import Dim
 
 from lightning_sdr._errors import RefusalError
+from lightning_sdr._names import some_names
 from lightning_sdr._output import check_free, write_text, writing
 from lightning_sdr.cli.loading import read_request
 from lightning_sdr.cli.parsers import EXPORT_FORMATS, export_parser
 from lightning_sdr.cli.printing import hide_advertising, print_rows
 from lightning_sdr.cli.trained import Trained, load_trained, own_options
+from lightning_sdr.formats import onnx
 from lightning_sdr.formats.integers import integer_weights
 from lightning_sdr.models.classifier import ImageClassifier
 
 _DESCRIPTION_VERSION = 1
+_ANY_BATCH = ({0: Dim("batch")},)
 
 
 def main(argv: Sequence[str]) -> None:
@@ -29,29 +32,43 @@ def main(argv: Sequence[str]) -> None:
         raise RefusalError(f"export takes one run; did you mean --output {request.words[0]}?")
     output: Path | None = options.output and options.output.expanduser()
     kind = _format(output, options.format)
+    int8 = options.int8_activations == "true"
+    if kind == "onnx":
+        onnx.check_installed(int8)
+    elif int8:
+        raise RefusalError("--int8_activations needs ONNX; add --output model.onnx.")
     if output:
         check_free(output)
-        check_free(_description_path(output))
     hide_advertising()
     trained = load_trained(request)
-    _check_gives_numbers(trained, request.ckpt_path)
-    content = _as_onnx(trained) if kind == "onnx" else _as_pt2(trained)
+    description = json.dumps(_description(trained), indent=2) + "\n"
+
+    def is_the_same(old: Path) -> bool:
+        """An export that was killed may have left its description without the model."""
+        return old.is_file() and old.read_bytes() == description.encode()
+
+    if output:
+        check_free(_description_path(output), replace=is_the_same)
+    images = _example(trained, request.ckpt_path)
+    # The layout only speeds up training, and torch 2.5 cannot turn its pooling into ONNX.
+    if isinstance(model := trained.classifier.model, ImageClassifier) and model.channels_last:
+        model.channels_last = False
+        model.to(memory_format=torch.contiguous_format)
+    content, notes = _as_onnx(trained, images, int8) if kind == "onnx" else _as_pt2(trained, images)
     output = output or trained.new_folder("export") / f"model.{kind}"
     with writing(output) as stream:
         stream.write(content)
         stream.flush()  # So that a full disk shows before the description is there.
-        write_text(_description_path(output), json.dumps(_description(trained), indent=2) + "\n")
+        write_text(_description_path(output), description, replace=is_the_same)
     rows = {"checkpoint": request.ckpt_path, "model": output, "classes": _description_path(output)}
     rounded = f"{len(trained.rounded)} tensors, as in training" if trained.rounded else None
-    print_rows({}, {**rows, "rounded": rounded})
+    print_rows({}, {**rows, "rounded": rounded, **notes})
 
 
 def _format(output: Path | None, asked: str | None) -> str:
     kind = output.suffix.lower().removeprefix(".") if output else asked or EXPORT_FORMATS[0]
     if kind not in (allowed := [asked] if asked else EXPORT_FORMATS):
         raise RefusalError(f"--output must end in .{' or .'.join(allowed)}, got {output}.")
-    if kind == "onnx" and not (find_spec("onnx") and find_spec("onnxscript")):
-        raise RefusalError("ONNX needs two more packages: pip install onnx onnxscript.")
     return kind
 
 
@@ -73,7 +90,8 @@ def _description(trained: Trained) -> dict[str, object]:
 
 
 @torch.no_grad()
-def _check_gives_numbers(trained: Trained, checkpoint: object) -> None:
+def _example(trained: Trained, checkpoint: object) -> Tensor:
+    """Return a black, a white and a random image, on which the model gives numbers."""
     images = trained.blank_images(3)
     images[1] = 255
     images[2].random_(generator=torch.Generator().manual_seed(0))
@@ -82,32 +100,37 @@ def _check_gives_numbers(trained: Trained, checkpoint: object) -> None:
             f"The model in {checkpoint} gives NaN, as after a fit that diverged; export an "
             "earlier checkpoint, or train again."
         )
+    return images
 
 
-def _traced(trained: Trained) -> ExportedProgram:
-    # The layout only speeds up training, and torch 2.5 cannot turn its pooling into ONNX.
-    if isinstance(model := trained.classifier.model, ImageClassifier) and model.channels_last:
-        model.channels_last = False
-        model.to(memory_format=torch.contiguous_format)
-    # Two images, as a size of 1 would be taken for a constant.
-    example, any_batch = (trained.blank_images(2),), ({0: Dim("batch")},)
-    with torch.no_grad():
-        return torch.export.export(trained.classifier, example, dynamic_shapes=any_batch)
-
-
-def _as_pt2(trained: Trained) -> bytes:
+@torch.no_grad()
+def _as_pt2(trained: Trained, images: Tensor) -> tuple[bytes, dict[str, str]]:
+    program = torch.export.export(trained.classifier, (images,), dynamic_shapes=_ANY_BATCH)
     # Through memory: torch's own writer aborts the process when a disk is full.
-    torch.export.save(_traced(trained), stream := io.BytesIO())
-    return stream.getvalue()
+    torch.export.save(program, stream := io.BytesIO())
+    return stream.getvalue(), {}
 
 
-def _as_onnx(trained: Trained) -> bytes:
-    from lightning_sdr.formats.onnx import to_onnx
-
-    rounded = {
-        f"model.{name}": weight
+def _as_onnx(trained: Trained, images: Tensor, int8: bool) -> tuple[bytes, dict[str, str]]:
+    weights = [
+        weight
         for rule, globs in trained.rules
-        for weight in integer_weights(trained.classifier.model, rule, include=globs)
-        for name in weight.names
+        for weight in integer_weights(trained.classifier.model, rule, include=globs, strict=False)
+    ]
+    if int8 and not weights:
+        raise RefusalError(
+            "--int8_activations needs weights that are stored as integers, and this run has none; "
+            "train with --config rounding."
+        )
+    options = {
+        "input_names": ["images"],
+        "output_names": ["probabilities"],
+        "dynamic_shapes": _ANY_BATCH,
     }
-    return to_onnx(_traced(trained), rounded, takes="images", gives="probabilities")
+    content, report = onnx.convert(
+        trained.classifier, trained.rounded, weights, (images,), int8, options
+    )
+    return content, {
+        "as floats": some_names(report.floats),
+        "int8": report.on_int8() if int8 else "",
+    }

@@ -23,7 +23,7 @@ def predict_parser() -> ArgumentParser:
 def export_parser() -> ArgumentParser:
     parser = ArgumentParser(
         prog="lightning-sdr export",
-        usage="%(prog)s RUN [--output FILE.onnx | FILE.pt2]",
+        usage="%(prog)s RUN [--output FILE.onnx | FILE.pt2] [--int8_activations true]",
         description="Save a model that turns uint8 images into class probabilities, and beside it "
         "a JSON file with the class names. RUN is the folder that fit made, or a checkpoint.",
         allow_abbrev=False,
@@ -34,5 +34,12 @@ def export_parser() -> ArgumentParser:
         "--format",
         choices=EXPORT_FORMATS,
         help="pt2 is torch.export's (default: --output's, or pt2)",
+    )
+    parser.add_argument(
+        "--int8_activations",
+        type=str.lower,
+        choices=("true", "false"),
+        default="false",
+        help="in ONNX, rounded linear layers multiply in integers: faster, and not exact",
     )
     return parser

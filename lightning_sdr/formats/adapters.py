@@ -1,6 +1,6 @@
 """A model with `peft`'s adapters, seen as the plain model that merging gives."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -11,17 +11,24 @@ from lightning_sdr._names import is_a
 from lightning_sdr.noise.model import lora
 
 
+def unmerged(model: nn.Module) -> list[str]:
+    """Name the adapters that compute anything which the plain layers do not hold."""
+    layers: Iterable[tuple[str, Any]] = model.named_modules()
+    return [
+        path
+        for path, layer in layers
+        if (is_a(layer, "PeftModel") and layer.active_peft_config.is_prompt_learning)
+        or (is_a(layer, "BaseTunerLayer") and _adds_something(layer))
+    ]
+
+
 def check_merged(model: nn.Module) -> None:
-    """Refuse a model that computes anything which its plain layers do not hold."""
-    layer: Any
-    for path, layer in model.named_modules():
-        prompts = is_a(layer, "PeftModel") and layer.active_peft_config.is_prompt_learning
-        if prompts or (is_a(layer, "BaseTunerLayer") and _adds_something(layer)):
-            raise RefusalError(
-                f"The peft adapter at {path!r} is not part of the rounded weights. Train plain "
-                "LoRA with merge_lora=True, and use that callback's save_pretrained; or call "
-                "merge_and_unload() first, and the merged weights are rounded."
-            )
+    if paths := unmerged(model):
+        raise RefusalError(
+            f"The peft adapter at {paths[0]!r} is not part of the rounded weights. Train plain "
+            "LoRA with merge_lora=True, and use that callback's save_pretrained; or call "
+            "merge_and_unload() first, and the merged weights are rounded."
+        )
 
 
 def _adds_something(layer: Any) -> bool:

@@ -42,11 +42,21 @@ class IntegerWeight:
 
 @torch.no_grad()
 def integer_weights(
-    model: nn.Module, rule: NoiseRule, *, include: Globs = None, exclude: Globs = None
+    model: nn.Module,
+    rule: NoiseRule,
+    *,
+    include: Globs = None,
+    exclude: Globs = None,
+    strict: bool = True,
 ) -> list[IntegerWeight]:
-    """Return the levels of the selected weights, rounded or still exact. Nothing is changed."""
+    """Return the levels of the selected weights, rounded or still exact. Nothing is changed.
+
+    A weight that has no levels is refused if `strict`, and otherwise left out.
+    """
     engine = rounding_engine(model, rule, include, exclude)
     if not isinstance(rule, Rounding) or (bits := rule.deploy_bits) is None:
+        if not strict:
+            return []
         raise RefusalError("A quantizer of your own has no integers to store; use round_weights.")
     slots = engine.active_slots()
     pairs = [(shards.gathered(slot.parameter).detach(), slot.context) for slot in slots]
@@ -54,6 +64,8 @@ def integer_weights(
     rounded = rule.already_deployed(pairs)
     for slot, (weight, context) in zip(slots, pairs, strict=True):
         if find_masks(weight) is not None:
+            if not strict:
+                continue
             raise RefusalError(
                 f"{slot.name!r} has masked or non-finite entries, which no integer stands for; "
                 "name it in exclude."

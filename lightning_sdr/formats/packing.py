@@ -60,7 +60,7 @@ def pack(
 def check_loads(model: Any, state: Mapping[str, Tensor | IntegerWeight], folder: Path) -> None:
     """Refuse a folder from which `from_pretrained` does not get `state` back."""
     # FSDP2 gives a model a class of its own making.
-    kind = type(model).__bases__[-1] if is_a(model, "FSDPModule") else type(model)
+    kind: Any = type(model).__bases__[-1] if is_a(model, "FSDPModule") else type(model)
     way_out = "Nothing was written; pass packed=False to store the rounded weights as floats."
     try:
         with torch.random.fork_rng(devices=[]):

@@ -10,7 +10,6 @@ import pytest
 import torch
 from PIL import Image
 
-from lightning_sdr.cli import export
 from tests.cli.commands import (
     PHOTOS,
     QUIET,
@@ -60,7 +59,8 @@ def test_after_rounding_the_export_holds_torchaos_integers(capsys):
         rows_of(f"fit {PHOTOS} --config rounding {rule} {saver}", capsys)["checkpoint"]
     )
     layer = torch.nn.Linear(192, 16, bias=False)
-    layer.load_state_dict({"weight": load(checkpoint)["state_dict"]["network.fc1.weight"]})
+    exact = load(checkpoint)["callbacks"]["WeightNoiseCallback"]["exact"]
+    layer.load_state_dict({"weight": exact["network.fc1.weight"]})
     ao = pytest.importorskip("torchao.quantization")
     ao.quantize_(layer, ao.IntxWeightOnlyConfig(weight_dtype=torch.int3, granularity=ao.PerAxis(0)))
 
@@ -77,6 +77,25 @@ def test_after_rounding_the_export_holds_torchaos_integers(capsys):
     assert_agrees(in_onnx_runtime("model.onnx", pixels_of(rows)), rows, "model.onnx")
     (weights_only,) = checkpoint.parent.glob("epoch*")
     assert rows_of(f"export {weights_only}", capsys)["rounded"].startswith("2 tensors")
+
+
+def test_int8_activations_are_reported_and_need_a_rounded_run(photo_run, capsys):
+    int8 = "--output model.onnx --int8_activations true"
+    assert "--config rounding" in refusal(f"export {photo_run} {int8}", capsys)
+    checkpoint = rows_of(f"fit {PHOTOS} --config rounding", capsys)["checkpoint"]
+    assert rows_of(f"export {checkpoint} {int8}", capsys)["int8"].startswith("2 weights multiply")
+    assert "MatMulInteger" in {node.op_type for node in onnx.load("model.onnx").graph.node}
+    rows = read_csv(rows_of(f"predict {checkpoint} photos/test", capsys)["predictions"])
+    got = in_onnx_runtime("model.onnx", pixels_of(rows)).max(1).tolist()
+    assert got == pytest.approx([float(row["probability"]) for row in rows], abs=0.02)
+
+
+def test_an_export_that_was_killed_between_its_two_files_can_be_run_again(photo_run):
+    run(f"export {photo_run} --output whole.pt2")
+    Path("model.pt2.json").write_bytes(Path("whole.pt2.json").read_bytes())
+    run(f"export {photo_run} --output model.pt2")
+    images = np.zeros((1, 3, 8, 8), "uint8")
+    assert np.array_equal(in_torch("model.pt2", images), in_torch("whole.pt2", images))
 
 
 @pytest.mark.parametrize("kind", ["onnx", "pt2"])
@@ -138,7 +157,7 @@ def test_a_program_runs_where_nothing_of_ours_can_be_imported(photo_run):
 
 def test_bad_requests_are_refused_and_overwrite_nothing(photo_run, capsys, monkeypatch):
     Path("taken.pt2.json").write_text("mine")
-    monkeypatch.setattr(export, "find_spec", lambda name: None)
+    monkeypatch.setattr("lightning_sdr.formats.onnx.find_spec", lambda name: None)
     for line, message in [
         ("", "Give a run's folder"),
         (f"{photo_run} model.onnx", "did you mean --output model.onnx?"),
@@ -146,6 +165,8 @@ def test_bad_requests_are_refused_and_overwrite_nothing(photo_run, capsys, monke
         (f"{photo_run} --output model.pt2 --format onnx", "must end in .onnx"),
         (f"{photo_run} --format tflite", "invalid choice"),
         (f"{photo_run} --output taken.pt2", "taken.pt2.json exists already"),
+        (f"{photo_run} --int8_activations true", "needs ONNX"),
+        (f"{photo_run} --output model.onnx --int8_activations some", "invalid choice"),
         (f"{photo_run} --output model.onnx", "pip install onnx onnxscript"),
     ]:
         assert message in refusal(f"export {line}", capsys)
