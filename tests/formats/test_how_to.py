@@ -14,7 +14,7 @@ import torch
 pytest.importorskip("compressed_tensors")
 
 import gguf
-from transformers import AutoModelForCausalLM
+from transformers import AutoModel, AutoModelForCausalLM
 
 from lightning_sdr.cli import main
 from tests.cli.commands import QUIET, write_photos
@@ -37,6 +37,22 @@ def page():
     exec(block("class FineTuner"), names := {})
     names["expected"] = rounded_copy(names["model"].network, Q4_0, include="*.layers.*")
     return names
+
+
+def test_the_readers_own_module_runs_in_onnx_runtime():
+    bert = tiny("bert", AutoModel, max_position_embeddings=64, initializer_range=0.05)
+    save_with_tokenizer(bert, "sentence-transformers/all-MiniLM-L6-v2")
+    Path("train.tsv").write_text("1\tFew bits are enough.\n0\tIt is slow.\n" * 20)
+    exec(block("class Classifier"), names := {})
+    exec(block('"classifier.onnx", example'), names)
+    exec(block('Session("classifier.onnx")'), names)
+    model, inputs = names["model"].eval(), names["inputs"]
+    expected = model(*(torch.from_numpy(inputs[key]) for key in ("input_ids", "attention_mask")))
+    torch.testing.assert_close(torch.from_numpy(names["logits"]), expected)
+    assert Path("classifier.onnx").stat().st_size < 2 * bert.num_parameters()
+
+    exec(block("int8_activations"), names)
+    assert 0 < names["report"].difference < 0.05
 
 
 def test_transformers_runs_the_trained_values(page):
@@ -93,7 +109,7 @@ def test_onnx_runtime_runs_the_exported_integers():
     small = "--model.backbone test_resnet.r160_in1k --model.weights false --data.image_size 224"
     main([*fit, *f"{small} {QUIET} --trainer.max_epochs 1".split()])
     main(export)
-    exec(block("onnxruntime"), names := {})
+    exec(block('"small.onnx"'), names := {})
     assert names["probabilities"].sum() == pytest.approx(1)
     floats = torch.load(Path(export[1], "checkpoints/last.ckpt"))["state_dict"].values()
     assert Path("small.onnx").stat().st_size < sum(tensor.nbytes for tensor in floats) / 4
