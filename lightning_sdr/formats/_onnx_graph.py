@@ -34,9 +34,14 @@ _RUNTIME_DOMAIN = "com.microsoft"
 
 
 def serialized(
-    exported: ir.Model, records: Mapping[str, IntegerWeight], int8: bool, export: Mapping[str, Any]
+    traced: onnx.ModelProto,
+    records: Mapping[str, IntegerWeight],
+    int8: bool,
+    export: Mapping[str, Any],
 ) -> tuple[bytes, list[str], list[str]]:
     """Return the file, the weights that their records do not give, and those multiplied in int8."""
+    # Not the exporter's own graph, in which torch 2.5 has two values for one tied weight.
+    exported = ir.serde.deserialize_model(traced)
     held, misfits = [], []
     for name in [name for name in exported.graph.initializers if name in records]:
         value, weight = exported.graph.initializers[name], records[name]

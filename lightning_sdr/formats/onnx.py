@@ -230,7 +230,7 @@ def convert(
             if id(parameter) in by_id
         }
         content, misfits, int8_layers = _onnx_graph.serialized(
-            program.model, records, int8_activations, export
+            program.model_proto, records, int8_activations, export
         )
         example = program.exported_program.example_inputs
         difference = _difference(content, model, *example) if int8_activations else None

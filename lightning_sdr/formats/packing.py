@@ -86,9 +86,8 @@ def check_loads(model: Any, state: Mapping[str, Tensor | IntegerWeight], folder:
 def _arrived(got: Tensor, expected: Tensor, *, exactly: bool) -> bool:
     """The loader gives a whole model one dtype, which must not move a rounded weight."""
     dtype = expected.dtype if exactly else got.dtype
-    return got.shape == expected.shape and torch.allclose(
-        got.to(dtype), expected.to(dtype), rtol=0, atol=0, equal_nan=True
-    )
+    got, expected = got.to(dtype), expected.to(dtype)
+    return torch.equal(got, expected) or torch.equal(got.nan_to_num(), expected.nan_to_num())
 
 
 def values_of(entry: Tensor | IntegerWeight) -> Tensor:

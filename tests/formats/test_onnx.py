@@ -136,6 +136,7 @@ def test_the_runtime_computes_the_rounded_model_from_integers(
     assert b"test_onnx.py" not in PATH.read_bytes()
 
 
+@pytest.mark.skipif(is_older("torch", "2.6"), reason="its stock export is not optimised")
 def test_after_loading_the_runtime_runs_what_it_runs_for_a_stock_export():
     model, images = Layers().eval(), (torch.randn(2, 16, 6, 6),)
     to_onnx(model, SIGNED, PATH, images)
