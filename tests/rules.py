@@ -34,4 +34,4 @@ RULES = {
 }
 every_rule = pytest.mark.parametrize("rule", RULES.values(), ids=RULES)
 # Each further rounding would move its result again.
-UNSTEADY = Rounding(quantizer=lambda weight: (weight * 4).round() / 5)
+UNSTEADY = Rounding(quantizer=lambda weight: (weight * 16).round() / 24)

@@ -119,7 +119,7 @@ class Watch:
             self._say(
                 "no step",
                 "The weight noise is bounded by the optimiser's last step, and no Optimizer.step "
-                "has run inside training_step, so there is none; step there, or set "
+                "has run inside training_step, so that bound is 0; step there, or set "
                 "max_ratio=None.",
             )
         done, expected = batches_done_in_epoch(trainer), trainer.num_training_batches

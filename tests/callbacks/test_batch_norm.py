@@ -3,7 +3,7 @@
 import copy
 import pickle
 import signal
-from collections import UserDict
+from collections import UserDict, deque
 from dataclasses import dataclass
 from inspect import signature
 
@@ -44,7 +44,8 @@ class Normed(LightningModule):
 
     def __init__(self, call=lambda module, x: module(x)):
         super().__init__()
-        self.net, self.call, self.validated, self.passes = network(), call, [], []
+        self.net, self.call, self.validated = network(), call, []
+        self.passes = deque()  # What a repeat appends to a list is taken back.
 
     def forward(self, x):
         self.passes.append(self.training)
@@ -92,7 +93,7 @@ def test_validation_the_best_checkpoint_and_an_early_end_have_true_statistics(ru
         assert_measured_on(BATCHES[-4:], state)
     assert_same({n[4:]: v for n, v in weights_in(saver.best_model_path).items()}, first)
     assert_same(module.net.state_dict(), last)
-    assert module.passes == ([True] * 40 + [False] * 4) * 2
+    assert list(module.passes) == ([True] * 40 + [False] * 4) * 2
 
 
 CALLS = {
@@ -130,7 +131,7 @@ def test_a_short_last_batch_is_passed_over_and_frequent_validation_repeats_one_b
 
     module = Normed(call)
     train(module, WeightNoiseCallback(Rounding(2)), batches=10, val_check_interval=5, max_epochs=1)
-    assert module.passes == ([True] * 5 + [False]) * 2
+    assert list(module.passes) == ([True] * 5 + [False]) * 2
     assert_measured_on(BATCHES[8:9], module.state_dict())
 
 

@@ -96,6 +96,7 @@ class Sam(torch.optim.Optimizer):
 @pytest.mark.parametrize("way", ["rebind", "subtract", "by hand"])
 @pytest.mark.parametrize("calls", ["automatic", "closure", "two calls"])
 @pytest.mark.parametrize("raw", [False, True])
+@pytest.mark.filterwarnings("ignore:The weight noise is bounded")
 def test_sharpness_aware_minimisation(way, calls, raw):
     class Climbing(Tilted):
         def finish(self, index):

@@ -288,7 +288,8 @@ def test_a_hook_that_makes_the_state_dict_anew_saves_the_rounded_weights():
     module, strategy = Rebuilding(), SingleDeviceStrategy()
     for name in ("first", "second"):  # Two Trainers may share their strategy.
         saver = ModelCheckpoint(name)
-        fit(module, WeightNoiseCallback(Rounding(2)), saver, validate=True, strategy=strategy)
+        options = {"strategy": strategy, "accelerator": "auto"}
+        fit(module, WeightNoiseCallback(Rounding(2)), saver, validate=True, **options)
         assert torch.equal(weights_in(saver.best_model_path)["net.0.weight"], module.evaluated)
 
 

@@ -60,7 +60,7 @@ def unwrapped(model: nn.Module) -> nn.Module:
     if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
         return unwrapped(model.module)
     inner = vars(model).get(
-        "_original_module", dict(model.named_children()).get("_original_module")
+        "_original_module", dict(model._modules.items()).get("_original_module")
     )
     return model if inner is None else unwrapped(inner)
 
