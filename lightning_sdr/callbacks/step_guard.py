@@ -93,10 +93,8 @@ class StepGuard(PortableCallback):
                 key = (trainer.current_epoch, index, step.cadence.steps)
                 # SWA's last epoch only measures BatchNorm's statistics, which belong to μ.
                 trains = not internals.skips_backward(trainer)
-                position, logs = (
-                    internals.position_of(trainer, index),
-                    internals.is_logging_step(trainer),
-                )
+                position = internals.position_of(trainer, index)
+                logs = internals.is_logging_step(trainer)
                 step.begin_batch(position, *key, trains=trains, logs=logs)
             step.draw()
         self._begun = True

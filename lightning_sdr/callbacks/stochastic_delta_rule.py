@@ -1,6 +1,6 @@
 """The stochastic delta rule as a Lightning callback."""
 
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 
 from typing_extensions import override
 
@@ -9,9 +9,7 @@ from lightning_sdr._docs import inherit_arguments
 from lightning_sdr.callbacks.weight_noise import WeightNoiseCallback
 from lightning_sdr.noise.rules.base import NoiseRule
 from lightning_sdr.noise.rules.delta import PaperArguments
-from lightning_sdr.noise.rules.noise_ratio import sdr_rule
-
-_RULES_ARGUMENTS = [*(each.name for each in fields(PaperArguments)), "noise_ratio", "ramp_epochs"]
+from lightning_sdr.noise.rules.noise_ratio import SDR_ARGUMENTS, sdr_rule
 
 
 @inherit_arguments
@@ -34,10 +32,10 @@ class StochasticDeltaRule(WeightNoiseCallback, PaperArguments):
 
     @override
     def __post_init__(self) -> None:
-        self.rule = sdr_rule(**{name: getattr(self, name) for name in _RULES_ARGUMENTS})
+        self.rule = sdr_rule(**{name: getattr(self, name) for name in SDR_ARGUMENTS})
         super().__post_init__()
 
     @override
     def __setattr__(self, name: str, value: object) -> None:
-        check_not_reassigned(self, name, _RULES_ARGUMENTS)
+        check_not_reassigned(self, name, SDR_ARGUMENTS)
         super().__setattr__(name, value)

@@ -42,16 +42,23 @@ def round_weights(
     return [slot.name for slot in engine.active_slots()]
 
 
-def rounding_states(checkpoint: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+def in_float32(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.is_floating_point() else tensor
+
+
+def _noise_states(checkpoint: Mapping[str, Any]) -> list[Mapping[str, Any]]:
     states = checkpoint.get("callbacks", {}).items()
-    ours = [saved for key, saved in states if str(key).startswith("WeightNoise")]
+    return [saved for key, saved in states if str(key).startswith("WeightNoise")]
+
+
+def rounding_states(checkpoint: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    ours = _noise_states(checkpoint)
     return [saved for saved in ours if saved.get("rule", {}).get("grid") and saved.get("perturbed")]
 
 
 def exact_weights(checkpoint: Mapping[str, Any]) -> dict[str, Tensor]:
     """Return the exact values of the weights that a checkpoint's `state_dict` holds rounded."""
-    states = checkpoint.get("callbacks", {}).items()
-    ours = (saved for key, saved in states if str(key).startswith("WeightNoise"))
+    ours = _noise_states(checkpoint)
     return {name: value for saved in ours for name, value in saved.get("exact", {}).items()}
 
 

@@ -21,7 +21,7 @@ from lightning_sdr._errors import RefusalError
 from lightning_sdr._names import some_names
 from lightning_sdr._output import check_free, writing
 from lightning_sdr.formats import adapters
-from lightning_sdr.formats.floats import round_weights
+from lightning_sdr.formats.floats import in_float32, round_weights
 from lightning_sdr.formats.integers import IntegerWeight, integer_weights
 from lightning_sdr.formats.torchao import held_integers, is_integers
 from lightning_sdr.noise.model import shards
@@ -239,9 +239,6 @@ def convert(
 
 
 def _traced(model: nn.Module, args: Any, export: Mapping[str, Any]) -> Any:
-    def in_float32(tensor: Tensor) -> Tensor:
-        return tensor.float() if tensor.is_floating_point() else tensor
-
     args, kwargs = tree_map_only(Tensor, in_float32, (args, export.get("kwargs")))
     # The optimiser runs later, when it can no longer fold the rounded weights off their grid.
     options = {"verbose": False, **export, "kwargs": kwargs, "dynamo": True, "optimize": False}

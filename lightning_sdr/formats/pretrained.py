@@ -14,6 +14,7 @@ from lightning_sdr._errors import RefusalError
 from lightning_sdr._names import is_a, plain_name, some_names
 from lightning_sdr._output import staging
 from lightning_sdr.formats import adapters, packing
+from lightning_sdr.formats.floats import in_float32
 from lightning_sdr.formats.integers import IntegerWeight, integer_weights
 from lightning_sdr.formats.torchao import held_integers
 from lightning_sdr.noise.model import shards
@@ -74,12 +75,8 @@ def _save(owner: Any, weights: list[IntegerWeight], folder: Path, packed: bool) 
             _write(owner, staged, *packing.pack(owner, state))
             packing.check_loads(owner, state, staged)
         else:
-            wide = {id(entry): _widened(packing.values_of(entry)) for entry in state.values()}
+            wide = {id(entry): in_float32(packing.values_of(entry)) for entry in state.values()}
             _write(owner, staged, {name: wide[id(entry)] for name, entry in state.items()}, None)
-
-
-def _widened(tensor: Tensor) -> Tensor:
-    return tensor.float() if tensor.is_floating_point() else tensor
 
 
 def _outermost_models(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:

@@ -271,6 +271,11 @@ class Engine:
                 self.unfuse(bank)
         return weight.held
 
+    def shown(self, weight: Weight) -> Tensor:
+        """`Weight.shown`, also during a fused draw, of which the weight itself knows nothing."""
+        self.holds(weight)
+        return weight.shown()
+
     @untracked()
     def adopt(self, weight: Weight) -> None:
         """Take what was loaded into a held draw for μ, and draw again around that."""

@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager
 
 from lightning_sdr.noise import exact
 from lightning_sdr.noise.batch_norm import statistics
-from lightning_sdr.noise.batch_norm.calls import Measured, buffers_of
+from lightning_sdr.noise.batch_norm.calls import Measured, copies_of
 from lightning_sdr.noise.model import derived
 from lightning_sdr.noise.step import Step
 from lightning_sdr.noise.writers import replicas
@@ -34,9 +34,7 @@ def interrupt_run(steps: Sequence[Step]) -> None:
     """Leave the exact weights, but with statistics that fit those that would ship."""
     if any(step.norms.calls and not step.norms.calls.needs_all_processes for step in steps):
         with as_shipped(steps):
-            measured = {
-                m: [b.clone() for b in buffers_of(m)] for s in steps for m in s.norms.layers
-            }
+            measured = copies_of(layer for step in steps for layer in step.norms.layers)
         for step in steps:
             step.norms.note_what_training_left()
         statistics.write(measured)

@@ -25,8 +25,7 @@ def _each(engine: Engine) -> Iterator[tuple[Weight, Tensor, Tensor]]:
     """Yield each weight that has a σ, with its μ and a copy of that σ, as the rule sees them."""
     engine.refresh()
     for weight in engine.weights if engine.rule.uses("sigma") else ():
-        engine.holds(weight)  # A fused draw must show μ.
-        mean = weight.shown()
+        mean = engine.shown(weight)
         sigma = mean.float() if weight.is_idle else engine.rule.sigma(mean, weight.context)
         if sigma is not None:
             if isinstance(rule := engine.rule, AdditiveNoise) and not weight.is_idle:

@@ -49,10 +49,10 @@ def dump(engine: Engine | None) -> dict[str, Any]:
     # `noise_ratio`'s matrices have one σ each. It is for readers, and follows from the weights.
     for weight in engine.weights if rule.stores_sigma else ():
         slot = weight.slot
-        if slot.name not in sigma:
-            engine.holds(weight)  # A fused draw must show μ.
-            if (one := rule.sigma(weight.shown(), slot.context)) is not None:
-                sigma[slot.name] = sigmas.spread(one.cpu(), slot.context.shape, slot.padding_row)
+        if slot.name in sigma:
+            continue
+        if (one := rule.sigma(engine.shown(weight), slot.context)) is not None:
+            sigma[slot.name] = sigmas.spread(one.cpu(), slot.context.shape, slot.padding_row)
     return _empty() | {
         "rule": rule.describe() | {"merge_lora": engine.selection.merge_lora},
         "seed": clock.seed,

@@ -4,7 +4,6 @@ import math
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from dataclasses import fields
 from typing import Any
 
 from torch import Tensor, nn
@@ -22,13 +21,11 @@ from lightning_sdr.noise.context import Position
 from lightning_sdr.noise.engine import Ids, parameter_ids
 from lightning_sdr.noise.model.selection import Globs, Selection, unwrapped
 from lightning_sdr.noise.rules.base import NoiseRule
-from lightning_sdr.noise.rules.delta import PaperArguments
-from lightning_sdr.noise.rules.noise_ratio import sdr_rule
+from lightning_sdr.noise.rules.noise_ratio import SDR_ARGUMENTS, sdr_rule
 from lightning_sdr.noise.step import Step
 
 # A plain loop has no steps that log, so these stand in for them.
 _STEPS_BETWEEN_WAITS = 50
-_SDR_ARGUMENTS = {field.name for field in fields(PaperArguments)} | {"noise_ratio", "ramp_epochs"}
 _ARGUMENTS = {"model", "rule", "include", "exclude", "frozen", "merge_lora", "total_steps", "seed"}
 
 
@@ -69,7 +66,7 @@ class WeightNoise:
         seed: int | None = None,
         **paper: Any,
     ) -> None:
-        if unknown := paper.keys() - _SDR_ARGUMENTS:
+        if unknown := paper.keys() - SDR_ARGUMENTS:
             raise TypeError(f"WeightNoise got an unexpected keyword argument {min(unknown)!r}.")
         if rule is not None and paper:
             raise RefusalError(
@@ -94,7 +91,7 @@ class WeightNoise:
 
     @override
     def __setattr__(self, name: str, value: object) -> None:
-        if "_step" in vars(self) and (name in _ARGUMENTS or name in _SDR_ARGUMENTS):
+        if "_step" in vars(self) and (name in _ARGUMENTS or name in SDR_ARGUMENTS):
             raise AttributeError(f"WeightNoise.{name} cannot be changed; make a new WeightNoise.")
         super().__setattr__(name, value)
 

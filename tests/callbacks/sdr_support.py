@@ -4,6 +4,7 @@ import copy
 
 import torch
 from lightning.pytorch import Callback, LightningModule
+from lightning.pytorch.callbacks import LearningRateFinder
 from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
@@ -81,6 +82,20 @@ def fit(module, *callbacks, validate=False, ckpt_path=None, **options):
     resume = {"ckpt_path": ckpt_path, **WEIGHTS_ONLY} if ckpt_path else {}
     trainer.fit(module, loader(), loader(), **resume)
     return trainer
+
+
+class MidFitFinder(LearningRateFinder):
+    """Searches before the second epoch, and not at the fit's start."""
+
+    def __init__(self):
+        super().__init__(num_training_steps=20, update_attr=False, early_stop_threshold=None)
+
+    def on_fit_start(self, *_):
+        pass
+
+    def on_train_epoch_start(self, trainer, module):
+        if trainer.current_epoch == 1:
+            self.lr_find(trainer, module)
 
 
 def on(hook, action):

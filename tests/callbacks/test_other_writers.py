@@ -8,11 +8,10 @@ from functools import partial
 import pytest
 import schedulefree
 import torch
-from lightning.pytorch.callbacks import LearningRateFinder
 from torch import nn
 
 from lightning_sdr import AbsoluteNoise, Rounding, StochasticDeltaRule, WeightNoiseCallback
-from tests.callbacks.sdr_support import Probe, fit, loss_of, on, standstill
+from tests.callbacks.sdr_support import MidFitFinder, Probe, fit, loss_of, on, standstill
 from tests.helpers import assert_same, snapshot
 from tests.rules import RULES
 
@@ -451,18 +450,13 @@ def test_an_rnn_whose_weights_move_at_every_call():
 
 
 def test_the_learning_rate_finder_in_the_middle_of_a_fit():
-    class Finder(LearningRateFinder):
-        def on_fit_start(self, *_):
-            pass
-
-        def on_train_epoch_start(self, trainer, module):
-            if trainer.current_epoch == 1:
-                self.lr_find(trainer, module)
-                module.assert_unmoved()
+    class Finder(MidFitFinder):
+        def lr_find(self, trainer, module):
+            super().lr_find(trainer, module)
+            module.assert_unmoved()
 
     module = Probe(standstill)
-    finder = Finder(num_training_steps=20, update_attr=False, early_stop_threshold=None)
-    fit(module, StochasticDeltaRule(max_ratio=None), finder, max_epochs=3)
+    fit(module, StochasticDeltaRule(max_ratio=None), Finder(), max_epochs=3)
     module.assert_unmoved()
 
 

@@ -5,7 +5,7 @@ import warnings
 
 import pytest
 import torch
-from lightning.pytorch.callbacks import LearningRateFinder, ModelCheckpoint
+from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.strategies import SingleDeviceStrategy
 from torch import nn
 
@@ -17,7 +17,16 @@ from lightning_sdr import (
     round_weights,
 )
 from lightning_sdr._versions import is_older
-from tests.callbacks.sdr_support import Manual, Probe, fit, loader, on, standstill, weights_in
+from tests.callbacks.sdr_support import (
+    Manual,
+    MidFitFinder,
+    Probe,
+    fit,
+    loader,
+    on,
+    standstill,
+    weights_in,
+)
 from tests.helpers import assert_same, averaging_callback, needs, quiet_trainer, snapshot
 from tests.noise.support import by_torchao
 from tests.rules import UNSTEADY
@@ -162,17 +171,8 @@ def test_a_save_inside_a_step_is_rounded_and_leaves_the_step_as_it_was():
 
 
 def test_the_learning_rate_finder_goes_back_to_the_exact_weights():
-    class Finder(LearningRateFinder):
-        def on_fit_start(self, *_):
-            pass
-
-        def on_train_epoch_start(self, trainer, module):
-            if trainer.current_epoch == 1:
-                self.lr_find(trainer, module)
-
     module, callback = Probe(standstill), WeightNoiseCallback(Rounding(2))
-    finder = Finder(num_training_steps=20, update_attr=False, early_stop_threshold=None)
-    fit(module, callback, finder, max_epochs=3)
+    fit(module, callback, MidFitFinder(), max_epochs=3)
     with callback.exact():
         module.assert_unmoved()
     assert torch.equal(module.net[0].weight, by_torchao(module.first["net.0.weight"], 2))

@@ -2,7 +2,7 @@
 
 import inspect
 from collections import defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from types import MethodType
 from typing import Any, NamedTuple
@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
+from torch.nn.parameter import is_lazy
 
 from lightning_sdr._seeding import seeded_global_generator
 from lightning_sdr.noise.batch_norm.refresh import remeasuring, running_norms
@@ -28,6 +29,11 @@ Measured = dict[_NormBase, list[Tensor]]
 
 def buffers_of(layer: _NormBase) -> list[Tensor]:
     return [buffer for buffer in (layer.running_mean, layer.running_var) if buffer is not None]
+
+
+def copies_of(layers: Iterable[_NormBase]) -> Measured:
+    ready = (layer for layer in layers if not any(map(is_lazy, buffers_of(layer))))
+    return {layer: [buffer.clone() for buffer in buffers_of(layer)] for layer in ready}
 
 
 class _Call(NamedTuple):
@@ -153,10 +159,11 @@ class ForwardCalls:
         if self._was_repeated:
             self._batches.clear()
             self._count, self._was_repeated = 0, False
-        if any(tensor.is_cuda for tensor in _tensors(batch)):
+        tensors = _tensors(batch)
+        if any(tensor.is_cuda for tensor in tensors):
             # A CUDA graph may have made the copies, and would overwrite them at its next replay.
             batch = [call._replace(inputs=_copied(call.inputs)) for call in batch]
-        self._batches.append((batch, sum(t.numel() * t.itemsize for t in _tensors(batch))))
+        self._batches.append((batch, sum(t.numel() * t.itemsize for t in tensors)))
         self._count += 1
         while len(self._batches) > 1 and sum(size for _, size in self._batches) > MOST_BYTES:
             self._batches.popleft()
@@ -215,4 +222,4 @@ class ForwardCalls:
                 args, kwargs = map_tensors(moved, call.inputs)
                 with torch.autocast(device.type, call.autocast, enabled=call.autocast is not None):
                     forward(*args, **kwargs)
-            return {layer: [b.clone() for b in buffers_of(layer)] for layer in rows}, rows
+            return copies_of(rows), rows

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.parameter import is_lazy
 
-from lightning_sdr.noise.batch_norm.calls import ForwardCalls, Measured, buffers_of
+from lightning_sdr.noise.batch_norm.calls import ForwardCalls, Measured, buffers_of, copies_of
 from lightning_sdr.noise.batch_norm.refresh import running_norms
 from lightning_sdr.noise.batch_norm.sampling import best_guess
 from lightning_sdr.noise.batch_norm.settling import Settling
@@ -26,14 +26,9 @@ def write(statistics: Measured) -> None:
             buffer.data.copy_(value)  # Through `data`, as a graph may have saved the buffer.
 
 
-def _copies(layers: list[_NormBase]) -> Measured:
-    ready = (layer for layer in layers if not any(map(is_lazy, buffers_of(layer))))
-    return {layer: [buffer.clone() for buffer in buffers_of(layer)] for layer in ready}
-
-
 @contextmanager
 def swapped_in(statistics: Measured) -> Iterator[None]:
-    before = _copies(list(statistics))
+    before = copies_of(statistics)
     try:
         write(statistics)
         yield
@@ -100,7 +95,7 @@ class RunningStatistics:
 
     def begin_batch(self, *, counts: bool) -> None:
         """Unless it `counts`, the batch is kept out of the running averages."""
-        self._to_put_back = {} if counts else _copies(self.layers)
+        self._to_put_back = {} if counts else copies_of(self.layers)
         self._versions = self._counter_versions()
         if self.calls:
             self.calls.start()
@@ -154,7 +149,7 @@ class RunningStatistics:
             self._left = left
 
     def note_what_training_left(self) -> None:
-        self._left = self._left or list(_copies(self.layers).values())
+        self._left = self._left or list(copies_of(self.layers).values())
 
     def keep_measured(self) -> None:
         """Leave measured statistics in the layers until the next batch, or the user's refresh."""
@@ -175,7 +170,7 @@ class RunningStatistics:
         self._left = []
 
     def state_dict(self) -> dict[str, Any]:
-        left = self._left or _copies(self.layers).values()
+        left = self._left or copies_of(self.layers).values()
         return self.settling.state_dict() | {"running": [[t.cpu() for t in own] for own in left]}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 from torch import Tensor
@@ -11,8 +11,10 @@ from typing_extensions import override
 from lightning_sdr._checks import check_integer, check_number
 from lightning_sdr._errors import RefusalError
 from lightning_sdr.noise.context import Clock, Position, WeightContext
-from lightning_sdr.noise.rules.delta import DeltaRule
+from lightning_sdr.noise.rules.delta import DeltaRule, PaperArguments
 from lightning_sdr.noise.rules.relative import risen
+
+SDR_ARGUMENTS = (*(field.name for field in fields(PaperArguments)), "noise_ratio", "ramp_epochs")
 
 
 def sdr_rule(noise_ratio: float | None = None, ramp_epochs: int = 0, **paper: Any) -> DeltaRule:
