@@ -61,7 +61,7 @@ class SaveRankState(Callback):
     """Writes each rank's first noisy weights and last sigma to the working directory."""
 
     def on_before_backward(self, trainer, pl_module, loss):
-        if trainer.global_step == 0:
+        if trainer.global_step == 1:  # The default bound allows no noise before a first step.
             self.drawn = next(pl_module.parameters()).detach().clone()
 
     def on_train_end(self, trainer, pl_module):

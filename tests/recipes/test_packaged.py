@@ -2,6 +2,7 @@
 
 import bz2
 import shlex
+from functools import cache, partial
 from pathlib import Path
 
 import pytest
@@ -57,12 +58,12 @@ def data_flags(recipe, root):
     return [f"--data.root={root}", "--data.batch_size=2", *small]
 
 
-def weights_after_a_step(args):
+def weights_after_a_step(args, *, earlier_steps=0):
     run = build(
         resolve(args),
         accelerator="cpu",
         max_epochs=1,
-        limit_train_batches=1,
+        limit_train_batches=1 + earlier_steps,
         limit_val_batches=0,
         logger=False,
         enable_checkpointing=False,
@@ -70,7 +71,7 @@ def weights_after_a_step(args):
         enable_model_summary=False,
     )
     run.trainer.fit(run.model, datamodule=run.data)
-    assert run.trainer.fit_loop.total_batch_idx == 0
+    assert run.trainer.fit_loop.total_batch_idx == earlier_steps
     return torch.cat([value.flatten() for value in run.model.state_dict().values()])
 
 
@@ -80,7 +81,7 @@ def weights_after_a_step(args):
 def test_each_overlay_changes_a_training_step_or_is_refused(recipe, stand_ins, monkeypatch):
     work_offline(monkeypatch)
     flags = data_flags(recipe, stand_ins)
-    control = weights_after_a_step(stack(recipe) + flags)
+    control = cache(partial(weights_after_a_step, stack(recipe) + flags))
     suited = Stack(stack(recipe)).suited_overlays()
     assert set(suited) <= set(overlay_names())
     for overlay in overlay_names():
@@ -90,20 +91,22 @@ def test_each_overlay_changes_a_training_step_or_is_refused(recipe, stand_ins, m
             continue
         if overlay == "pretrained":
             continue  # It replaces the recipe's model, and has tests of its own.
+        # Only the quickstart's SDR is bounded by the last step, and so has no noise in the first.
+        earlier = int(recipe == "quickstart" and overlay in ("sdr", "sdr-reference"))
         # Compiling each network would take minutes; the next test compiles one.
         with torch.compiler.set_stance("force_eager"):
-            weights = weights_after_a_step(stack(recipe, overlay) + flags)
+            weights = weights_after_a_step(stack(recipe, overlay) + flags, earlier_steps=earlier)
         assert weights.isfinite().all(), overlay
-        assert not torch.equal(weights, control), overlay
+        assert not torch.equal(weights, control(earlier_steps=earlier)), overlay
 
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")
 def test_the_fast_overlay_compiles_and_takes_nearly_the_same_step():
     torch._dynamo.utils.counters.clear()
-    fast = weights_after_a_step(stack("quickstart", "sdr", "fast"))
+    fast = weights_after_a_step(stack("quickstart", "sdr", "fast"), earlier_steps=1)
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 1
-    plain = weights_after_a_step(stack("quickstart", "sdr"))
+    plain = weights_after_a_step(stack("quickstart", "sdr"), earlier_steps=1)
     torch.testing.assert_close(fast, plain, rtol=0, atol=2e-3)
 
 
