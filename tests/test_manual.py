@@ -44,6 +44,8 @@ def pages_with(contents, but=()):
 def test_the_python_runs(page, readers_project):
     if "to_torchao(" in "".join(blocks(page)):
         pytest.importorskip("torchao")
+    if page == "hugging-face.md":
+        pytest.importorskip("compressed_tensors")
     run_python_of(page)
 
 

@@ -1,8 +1,8 @@
 """Every name that Lightning keeps private or leaves out of its reference, in one place."""
 
 import math
-from collections.abc import Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
@@ -12,6 +12,7 @@ from lightning.pytorch.utilities.model_helpers import _restricted_classmethod
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_sdr import _patches
 from lightning_sdr._versions import is_older
 from lightning_sdr.noise.context import Position
 
@@ -144,6 +145,21 @@ def trainer_of(module: LightningModule) -> Trainer | None:
 def checkpoint_maker(trainer: Trainer) -> tuple[object, str]:
     """Return the object and the name of the method that gathers every checkpoint."""
     return trainer._checkpoint_connector, "dump_checkpoint"
+
+
+def show_checkpoint(trainer: Trainer, read: Callable[[dict[str, Any]], None]) -> None:
+    """Lightning 2.4 restores callbacks only for a fit. Call this in `setup` to see a checkpoint."""
+    if trainer.state.fn == "fit" or not is_older("lightning", "2.5"):
+        return
+    connector = trainer._checkpoint_connector
+
+    def restore(restore_datamodule: Callable[[], None]) -> None:
+        restore_datamodule()
+        once.close()
+        if "callbacks" in connector._loaded_checkpoint:
+            read(connector._loaded_checkpoint)
+
+    _patches.wrap(once := ExitStack(), connector, "restore_datamodule", restore)
 
 
 def swap_in_average(averaging: Callback, module: LightningModule) -> None:

@@ -79,6 +79,13 @@ class WeightNoiseCallback(NoiseCallback, PortableCallback):
             self._step.attach(pl_module, trainer.strategy.broadcast(run_seed()))
         if self._step.rounds_evaluation or self._step.follows_norms:
             shipping.wrap_saving(trainer)
+        internals.show_checkpoint(trainer, self._load_for_evaluation)
+
+    def _load_for_evaluation(self, checkpoint: dict[str, Any]) -> None:
+        if (saved := checkpoint["callbacks"].get(self.state_key)) is not None:
+            self._step.load_state_dict(saved)
+            if not self._step.ships_as(saved):
+                self._step.load_exact()
 
     @override
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:

@@ -16,7 +16,6 @@ from lightning_sdr import (
     round_as_trained,
     round_weights,
 )
-from lightning_sdr._versions import is_older
 from tests.callbacks.sdr_support import (
     Manual,
     MidFitFinder,
@@ -123,11 +122,9 @@ def test_the_best_checkpoint_scores_what_validation_showed(rule, weights_only):
     best, path = saver.best_model_score.item(), saver.best_model_path
     assert score(Probe.load_from_checkpoint(path)) == best
     for loaded, own in ((module, callback), (Probe(), WeightNoiseCallback(rule))):
-        if rule is not UNSTEADY or not is_older("lightning", "2.5"):
-            assert score(loaded, own, ckpt_path=path) == score(loaded) == best
+        assert score(loaded, own, ckpt_path=path) == score(loaded) == best
 
 
-@needs("lightning", "2.5")
 @pytest.mark.parametrize("options", [{"rule": Rounding(2)}, {"evaluate_rounded": False}])
 def test_another_width_is_evaluated_from_the_exact_weights(options):
     fit(module := Probe(), callback := WeightNoiseCallback(Rounding(4))).save_checkpoint("end")
@@ -249,6 +246,7 @@ def test_freezing_the_trained_model_changes_nothing(loaded):
     assert callback.round_weights() == ["net.0.weight"]
 
 
+@needs("torch", "2.6")  # For `to_torchao`.
 def test_a_frozen_layer_is_tested_as_torchao_packed_it():
     module, callback = Watched(), WeightNoiseCallback(Rounding(2), frozen=True)
     trainer = fit(module, callback)

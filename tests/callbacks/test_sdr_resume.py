@@ -226,7 +226,6 @@ def test_a_released_run_goes_on_within_the_bounds(version):
     assert (callback.sigma["net.0.weight"] < stored["net.0.weight"]).any()
 
 
-@needs("lightning", "2.5")
 def test_evaluation_reads_sigma_from_a_checkpoint():
     trained = StochasticDeltaRule()
     fit(Probe(), trained).save_checkpoint("end.ckpt")

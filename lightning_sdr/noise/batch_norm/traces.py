@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.utils._pytree import tree_leaves, tree_map
 
+from lightning_sdr._names import is_a
 from lightning_sdr.noise.model import shards
 from lightning_sdr.noise.model.changes import sharded_modules
 from lightning_sdr.noise.model.memory import is_plain
@@ -71,6 +72,9 @@ def without_trace(model: nn.Module) -> Iterator[None]:
         # Compiling for these few calls would take longer than they do.
         if "torch._dynamo" in sys.modules and hasattr(torch.compiler, "set_stance"):
             undo.enter_context(torch.compiler.set_stance("force_eager"))
+        else:  # For torch 2.5. The attribute is put back with all the others.
+            for wrapper in (module for module in modules if is_a(module, "OptimizedModule")):
+                vars(wrapper)["forward"] = wrapper._orig_mod
         yield
 
 
