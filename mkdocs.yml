@@ -65,6 +65,7 @@ nav:
       - Reproduce the papers: papers.md
       - Examples: examples.md
   - Reference:
+      - terms.md
       - Python API: api.md
       - command-line.md
       - Options and reports of compare: compare-reference.md
