@@ -7,10 +7,11 @@ Sessions have the default options, but for one thread.
 import logging
 import statistics
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import onnx
 import onnxruntime
 import timm
@@ -24,15 +25,20 @@ from benchmarks.harness import Row, interleave, ratio
 from lightning_sdr import Rounding, to_onnx
 from lightning_sdr.formats.onnx import convert
 
-STOCK, DYNAMIC, N_BITS = "a stock float export", "`quantize_dynamic`", "`MatMulNBitsQuantizer`"
+STOCK, STATIC = "a stock float export", "static int8"
+DYNAMIC, N_BITS = "`quantize_dynamic`", "`MatMulNBitsQuantizer`"
 ANY = torch.export.Dim.DYNAMIC
+TEXT_SHAPES, IMAGE_SHAPES = [{0: ANY, 1: ANY}] * 2, [{0: ANY}]
+Inputs = Sequence[Tensor]
 
 
 class TextClassifier(nn.Module):
-    def __init__(self) -> None:
+    def __init__(self, classes: int = 6, **options: object) -> None:
         super().__init__()
         name = "sentence-transformers/all-MiniLM-L6-v2"
-        self.network = AutoModelForSequenceClassification.from_pretrained(name, num_labels=6)
+        self.network = AutoModelForSequenceClassification.from_pretrained(
+            name, num_labels=classes, **options
+        )
 
     def forward(self, ids: Tensor, mask: Tensor) -> Tensor:
         return self.network(ids, mask).logits
@@ -46,17 +52,29 @@ class Files(dict[str, Path]):
         return self.setdefault(name, self.folder / f"{len(self)}.onnx")
 
 
-def text(batch: int, length: int) -> dict[str, Tensor]:
+class Session:
+    """A file in the runtime. Calling it returns its first output."""
+
+    def __init__(self, path: Path) -> None:
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = 1
+        self.runtime = onnxruntime.InferenceSession(path, options)
+        self.names = [entry.name for entry in self.runtime.get_inputs()]
+
+    def feed(self, inputs: Inputs) -> dict[str, np.ndarray]:
+        return {name: tensor.numpy() for name, tensor in zip(self.names, inputs, strict=True)}
+
+    def __call__(self, inputs: Inputs) -> np.ndarray:
+        return self.runtime.run(None, self.feed(inputs))[0]
+
+
+def text(batch: int, length: int) -> tuple[Tensor, Tensor]:
     ids = torch.randint(1000, 30000, (batch, length))
-    return {"ids": ids, "mask": torch.ones_like(ids)}
+    return ids, torch.ones_like(ids)
 
 
-def images(batch: int) -> dict[str, Tensor]:
-    return {"x": torch.randn(batch, 3, 224, 224)}
-
-
-def arrays(inputs: Mapping[str, Tensor]) -> dict[str, object]:
-    return {name: tensor.numpy() for name, tensor in inputs.items()}
+def images(batch: int, side: int = 224) -> tuple[Tensor]:
+    return (torch.randn(batch, 3, side, side),)
 
 
 def stock_export(model: nn.Module, args: tuple[Tensor, ...], shapes: object, path: Path) -> Path:
@@ -73,10 +91,8 @@ def stock_export(model: nn.Module, args: tuple[Tensor, ...], shapes: object, pat
     return bare
 
 
-def minilm(files: Files) -> None:
-    model, args = TextClassifier().eval(), tuple(text(2, 16).values())
-    shapes = [{0: ANY, 1: ANY}] * 2
-    bare = stock_export(model, args, shapes, files[STOCK])
+def text_rivals(model: nn.Module, files: Mapping[str, Path]) -> None:
+    bare = stock_export(model, text(2, 16), TEXT_SHAPES, files[STOCK])
     quantization.quantize_dynamic(bare, files[DYNAMIC])
     rival = MatMulNBitsQuantizer(
         onnx.load(bare),
@@ -87,6 +103,11 @@ def minilm(files: Files) -> None:
     )
     rival.process()
     onnx.save(rival.model.model, files[N_BITS])
+
+
+def minilm(files: Files) -> None:
+    model, args = TextClassifier().eval(), text(2, 16)
+    text_rivals(model, files)
     for bits, group_size, int8 in [
         (4, None, False),
         (2, None, False),
@@ -99,46 +120,56 @@ def minilm(files: Files) -> None:
             f"{bits} bits" + " in groups of 32" * bool(group_size) + ", `int8_activations`" * int8
         )
         rule = Rounding(bits, group_size=group_size, grid="signed")
-        to_onnx(model, rule, files[name], args, int8_activations=int8, dynamic_shapes=shapes)
+        to_onnx(model, rule, files[name], args, int8_activations=int8, dynamic_shapes=TEXT_SHAPES)
 
 
 class Calibration(quantization.CalibrationDataReader):
-    def __init__(self) -> None:
-        self.batches = iter([arrays(images(2))])
+    def __init__(self, feeds: Iterator[dict[str, np.ndarray]]) -> None:
+        self.feeds = feeds
 
-    def get_next(self) -> dict[str, object] | None:
-        return next(self.batches, None)
+    def get_next(self) -> dict[str, np.ndarray] | None:
+        return next(self.feeds, None)
 
 
-def resnet(files: Files) -> None:
-    model, args = timm.create_model("resnet18.a1_in1k", pretrained=True), (images(2)["x"],)
-    shapes = [{0: ANY}]
-    bare = stock_export(model.eval(), args, shapes, files[STOCK])
+def image_rivals(
+    model: nn.Module, files: Mapping[str, Path], args: tuple[Tensor], calibration: Iterable[Inputs]
+) -> None:
+    bare = stock_export(model, args, IMAGE_SHAPES, files[STOCK])
     quantization.quantize_static(
         bare,
-        files["static int8"],
-        Calibration(),
+        files[STATIC],
+        Calibration(map(Session(bare).feed, calibration)),
         per_channel=True,
         activation_type=quantization.QuantType.QUInt8,
     )
-    content, _ = convert(model, [], [], args, False, {"dynamic_shapes": shapes})
+
+
+def resnet(files: Files) -> None:
+    model, args = timm.create_model("resnet18.a1_in1k", pretrained=True).eval(), images(2)
+    image_rivals(model, files, args, [images(2)])
+    content, _ = convert(model, [], [], args, False, {"dynamic_shapes": IMAGE_SHAPES})
     files["our float export"].write_bytes(content)
     for bits in (4, 2):
         rule = Rounding(bits, grid="signed")
-        to_onnx(model, rule, files[f"{bits} bits"], args, dynamic_shapes=shapes)
+        to_onnx(model, rule, files[f"{bits} bits"], args, dynamic_shapes=IMAGE_SHAPES)
+
+
+def timed(files: Mapping[str, Path], inputs: Inputs, rounds: int = 15) -> dict[str, list[float]]:
+    """Return each file's seconds a call in each round."""
+    sessions = {name: Session(path) for name, path in files.items()}
+    works = {
+        name: partial(one.runtime.run, None, one.feed(inputs)) for name, one in sessions.items()
+    }
+    return interleave(works, torch.device("cpu"), rounds)
 
 
 def rows(
-    model: str, files: Files, batches: Mapping[str, dict[str, Tensor]], rivals: list[str]
+    model: str, files: Files, batches: Mapping[str, Inputs], rivals: list[str]
 ) -> Iterator[Row]:
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = 1
-    sessions = {name: onnxruntime.InferenceSession(path, options) for name, path in files.items()}
     for name, path in files.items():
         yield Row(f"{model}, {name}: size", f"{path.stat().st_size / 1e6:.2f} MB")
     for batch, inputs in batches.items():
-        works = {name: partial(one.run, None, arrays(inputs)) for name, one in sessions.items()}
-        times = interleave(works, torch.device("cpu"))
+        times = timed(files, inputs)
         for name, own in times.items():
             against = [
                 f"{ratio(own, times[rival])} of {rival}" for rival in rivals if rival != name

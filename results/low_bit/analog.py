@@ -6,24 +6,24 @@ from contextlib import contextmanager
 
 import numpy as np
 import torch
-from aihwkit.inference import PCMLikeNoiseModel
 from torch import nn
 from torch.optim import Optimizer
 
-from benchmarks.analog_peer import make_analog
 from lightning_sdr import AnalogNoise
-from results.low_bit import study
 from results.low_bit.convnet import EPOCH, Cifar
-from results.low_bit.study import EXACT, PLAIN, Method, Step, Way
+from results.low_bit.ledger import Figures
+from results.low_bit.task import PLAIN, Arm, Method, Step, ours, plain
 
 RATIOS, RATE, DRAWS = (0.03, 0.06, 0.12), 0.01, 5
 PCM, A_YEAR = "PCM", 365 * 24 * 3600
-PEER = "aihwkit-lightning"
+OURS, PEER = "AnalogNoise", "aihwkit-lightning"
 
 
 def peer(ratio: float) -> Method:
     @contextmanager
     def method(part: nn.Module, optimizer: Optimizer, *_: object) -> Iterator[Step]:
+        from benchmarks.analog_peer import make_analog
+
         digital = dict(part.named_children())
         make_analog(part, optimizer, ratio)
         yield lambda backward: backward()
@@ -35,6 +35,8 @@ def peer(ratio: float) -> Method:
 
 def on_chip(model: nn.Module, seed: int) -> nn.Module:
     """Give each output channel the whole conductance range, and undo each layer's mean drift."""
+    from aihwkit.inference import PCMLikeNoiseModel
+
     torch.manual_seed(seed)
     model = copy.deepcopy(model)
     for weight in (weight for weight in model.parameters() if weight.dim() > 1):
@@ -45,30 +47,32 @@ def on_chip(model: nn.Module, seed: int) -> nn.Module:
     return model
 
 
-def main() -> None:
-    task = Cifar()
-    task.further_steps = EPOCH
+class Chip(Cifar):
+    name, further_steps = "analog", EPOCH
+
+    def start(self) -> nn.Module:
+        return Cifar().start()
+
+    def score_on_chip(self, model: nn.Module, split: str) -> float:
+        self.calibrate(model)
+        return np.mean([self.score(on_chip(model, seed), split) for seed in range(DRAWS)])
+
+    def validate(self, model: nn.Module, arm: Arm) -> float:
+        return self.score_on_chip(model, "validation")
 
     @torch.no_grad()
-    def score(model: nn.Module, split: str, condition: str) -> float:
-        task.calibrate(model)
-        if condition == EXACT:
-            return task.score(model, split)
-        return float(np.mean([task.score(on_chip(model, seed), split) for seed in range(DRAWS)]))
-
-    settings = {
-        PLAIN: study.at_each_rate(task, study.plain),
-        PEER: {f"ratio {ratio}": (peer(ratio), RATE) for ratio in RATIOS},
-        "AnalogNoise": {f"ratio {r}": (study.ours(AnalogNoise(r, clip=2.5)), RATE) for r in RATIOS},
-    }
-    ways = {name: Way(own, [PCM], [EXACT, PCM]) for name, own in settings.items()}
-    scores = study.test_scores("analog", task, ways, score)
-    study.print_row(["Way", "Exact", "After a year", "AnalogNoise minus this"])
-    for name, own in scores.items():
-        gap = np.subtract(scores["AnalogNoise"][PCM], own[PCM])
-        cells = [study.spread(own[EXACT]), study.spread(own[PCM])]
-        study.print_row([name, *cells, study.interval(gap, "+.2f") if gap.any() else ""])
+    def figures(self, model: nn.Module, arm: Arm) -> Figures:
+        return {"exact": self.score_at(model, "test", None), PCM: self.score_on_chip(model, "test")}
 
 
 if __name__ == "__main__":
-    main()
+    task = Chip()
+    arms = [
+        task.arm(PLAIN, plain),
+        Arm(PEER, {f"ratio {r}": (peer(r), RATE) for r in RATIOS}),
+        Arm(OURS, {f"ratio {r}": (ours(AnalogNoise(r, clip=2.5)), RATE) for r in RATIOS}),
+    ]
+    task.test_each(arms, task.figures)
+    task.ledger.print_table("exact", PCM, digits=1)
+    for other in PLAIN, PEER:
+        print(f"{OURS} minus {other}: {task.ledger.difference(PCM, OURS, other)}")

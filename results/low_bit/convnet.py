@@ -10,14 +10,13 @@ from torch.optim import Optimizer
 from lightning_sdr import refresh_batch_norm
 from lightning_sdr.data import ImageFolderDataModule
 from lightning_sdr.models import LitSmallConvNet
-from results.low_bit import rounding
-from results.low_bit.study import Task
+from results.low_bit.rounding import TorchaoTask
 
 BATCH, EPOCH = 100, 450
 Batch = tuple[Tensor, Tensor]
 
 
-class Cifar(Task):
+class Cifar(TorchaoTask):
     name, part, bfloat16 = "convnet", "", True
     first_steps, first_rate = 15 * EPOCH, 0.1
     further_steps, rates = 2 * EPOCH, (0.003, 0.01, 0.03)
@@ -62,4 +61,4 @@ class Cifar(Task):
 
 if __name__ == "__main__":
     task = Cifar()
-    rounding.compare(task, None, rounding.ways(task, None, [True]))
+    task.compare(task.arms(True), digits=1)

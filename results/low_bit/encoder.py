@@ -10,10 +10,9 @@ from torch.nn.functional import cosine_similarity
 from transformers import AutoModel
 
 from lightning_sdr import Rounding
-from results.low_bit.ledger import Figures, megabytes
-from results.low_bit.sentences import EPOCH, MODEL, Batch, sentence_batches, shuffled
-from results.low_bit.shipped import EAGER, GROUP, ShippedTask, arm, signed
-from results.low_bit.study import SEEDS
+from results.low_bit.hugging_face import EAGER, HuggingFaceTask
+from results.low_bit.ledger import SEEDS, Figures, megabytes
+from results.low_bit.sentences import MODEL, SST2_EPOCH, Batch, batched, shuffled, sst2
 
 
 def embed(model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor]:
@@ -23,16 +22,16 @@ def embed(model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor]:
     return (tokens * mask.unsqueeze(2)).sum(1), tokens[mask.bool()]
 
 
-class Encoder(ShippedTask):
+class Encoder(HuggingFaceTask):
     name, part = "encoder", "encoder"
-    further_steps = 2 * EPOCH
-    arm_rates: ClassVar = {4: (5e-5,), 2: (5e-4,)}
+    further_steps = 2 * SST2_EPOCH
+    rates: ClassVar = {4: (5e-5,), 2: (5e-4,)}
 
     @cached_property
     def splits(self) -> dict[str, list[Batch]]:
         path, original = self.ledger.place("targets.pt"), self.new_model()
         if not path.exists():
-            splits = sentence_batches()
+            splits = {split: batched(lines) for split, lines in sst2().items()}
             with torch.no_grad(), torch.autocast("cpu", enabled=False):
                 for batch in (batch for batches in splits.values() for batch in batches):
                     batch["sentences"], batch["tokens"] = embed(original, batch)
@@ -67,12 +66,11 @@ class Encoder(ShippedTask):
 
     def test(self, bits: int, seed: int) -> None:
         for grid in ("torchao", "signed"):
-            rule = Rounding(bits, group_size=GROUP, grid=grid)
+            rule = Rounding(bits, group_size=self.group_size, grid=grid)
             untrained = partial(self.figures, self.new_model(), rule)
             self.ledger.test(f"No training, {grid} grid, {bits} bits", SEEDS[0], untrained)
-        self.ledger.test(
-            arm(bits), seed, lambda: self.figures(self.tuned(bits, seed), signed(bits))
-        )
+        arm, rule = self.arm(bits), self.rule(bits)
+        self.ledger.test(arm.name, seed, lambda: self.figures(self.tuned(arm, seed), rule))
 
 
 if __name__ == "__main__":

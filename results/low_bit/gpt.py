@@ -7,8 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from results.low_bit import rounding
-from results.low_bit.study import Task
+from results.low_bit.rounding import TorchaoTask, diffq, torchao_qat
 
 WIDTH, CONTEXT, BATCH, GROUP = 64, 64, 32, 32
 
@@ -40,8 +39,8 @@ class Gpt(nn.Module):
         return self.body(self.tokens(rows) + self.places)
 
 
-class Shakespeare(Task):
-    name, part = "gpt", "body"
+class Shakespeare(TorchaoTask):
+    name, part, group_size = "gpt", "body", GROUP
     first_steps, first_rate = 3000, 1e-2
     further_steps, rates = 300, (1e-3, 3e-3, 1e-2)
 
@@ -66,12 +65,14 @@ class Shakespeare(Task):
 
     def score(self, model: nn.Module, split: str) -> float:
         rows = self.splits[split].unfold(0, CONTEXT + 1, CONTEXT)
-        return sum(self.loss(model, some).item() * len(some) for some in rows.split(BATCH)) / len(
-            rows
-        )
+        total = sum(self.loss(model, some).item() * len(some) for some in rows.split(BATCH))
+        return total / len(rows)
 
 
 if __name__ == "__main__":
     task = Shakespeare()
-    peers = {f"diffq, {b} bits": rounding.way_for(task, rounding.diffq(b), b) for b in (2, 3)}
-    rounding.compare(task, GROUP, rounding.ways(task, GROUP, [False, True]) | peers)
+    arms = list(task.arms(False, True))
+    for bits in (2, 3):
+        arms.append(task.arm(f"torchao's QAT, {bits} bits", torchao_qat(bits, GROUP), bits))
+        arms.append(task.arm(f"diffq, {bits} bits", diffq(bits), bits))
+    task.compare(arms, digits=3)

@@ -15,10 +15,9 @@ import numpy as np
 from torch import nn
 
 from lightning_sdr import round_weights
-from results.low_bit.ledger import Figures, Ledger, megabytes
-from results.low_bit.shipped import Bits, arm, signed
+from results.low_bit.hugging_face import Bits
+from results.low_bit.ledger import SEEDS, Figures, Ledger, megabytes
 from results.low_bit.smollm import CONTEXT, WikiText
-from results.low_bit.study import SEEDS
 
 TEST_ROWS = 96
 WINDOWS = ("--ctx-size", CONTEXT, "--batch-size", CONTEXT, "--threads", 1)
@@ -33,9 +32,9 @@ def run(*words: object) -> str:
 
 
 def converted(bits: Bits, seed: int) -> Path:
-    if not (file := ledger.place(arm(bits), seed, "f32.gguf")).exists():
-        rule = signed(bits) if bits else None
-        with task.saved(task.tuned(bits, seed), rule, packed=False) as folder:
+    if not (file := ledger.place(task.arm(bits).name, seed, "f32.gguf")).exists():
+        rule = task.rule(bits) if bits else None
+        with task.saved(task.tuned(task.arm(bits), seed), rule, packed=False) as folder:
             task.tokenizer.save_pretrained(folder)
             converter = Path(os.environ["LLAMA_CPP"], "convert_hf_to_gguf.py")
             run(sys.executable, converter, folder, "--outtype", "f32", "--outfile", file)
@@ -53,7 +52,7 @@ def importance_matrix(seed: int) -> Path:
 
 def identical_tensors(file: Path, model: nn.Module) -> str:
     """Count the rounded tensors that the file holds bit for bit."""
-    names = round_weights(model, signed(4), include=f"{task.part}.*")
+    names = round_weights(model, task.rule(4), include=f"{task.part}.*")
     stored = {tensor.name: tensor for tensor in gguf.GGUFReader(file).tensors}
     name_map = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, model.config.num_hidden_layers)
     count = 0
@@ -68,7 +67,7 @@ def identical_tensors(file: Path, model: nn.Module) -> str:
 
 
 def figures(bits: Bits, kind: str, seed: int) -> Figures:
-    file = ledger.place(arm(bits), seed, f"{kind}.gguf")
+    file = ledger.place(task.arm(bits).name, seed, f"{kind}.gguf")
     options = ["--pure", "--token-embedding-type", "q8_0"]
     if not bits and kind != "Q8_0":
         options += ["--imatrix", importance_matrix(seed)]
@@ -77,13 +76,13 @@ def figures(bits: Bits, kind: str, seed: int) -> Figures:
     report = run("llama-perplexity", "-m", file, *text, *WINDOWS)
     found = {"perplexity": float(re.findall(r"PPL = ([\d.]+)", report)[-1])}
     if bits:
-        found["identical"] = identical_tensors(file, task.tuned(bits, seed))
+        found["identical"] = identical_tensors(file, task.tuned(task.arm(bits), seed))
     return found | {"megabytes": megabytes(file)}
 
 
 def test(seed: int) -> None:
     for bits, kind in (4, "Q4_0"), (None, "Q4_0"), (None, "IQ4_NL"), (None, "Q8_0"):
-        ledger.test(f"{arm(bits)}, {kind}", seed, partial(figures, bits, kind, seed))
+        ledger.test(f"{task.arm(bits).name}, {kind}", seed, partial(figures, bits, kind, seed))
 
 
 if __name__ == "__main__":

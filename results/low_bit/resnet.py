@@ -1,23 +1,30 @@
-"""The `pretrained` recipe at 4 bits, as ONNX: python -m results.low_bit.resnet"""
+"""The `pretrained` recipe's ResNet-18 on some of CIFAR-10, for onnx_table.py."""
 
 import csv
 import json
 import random
 import shutil
-from functools import partial
+from collections.abc import Iterator, Mapping
+from functools import cached_property, partial
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
-import onnxruntime
-from PIL import Image
+import torch
+from torch import Tensor, nn
 
-from lightning_sdr import cli
-from results.low_bit.ledger import Figures, Ledger, megabytes
-from results.low_bit.study import SEEDS
+from benchmarks.bench_onnx import IMAGE_SHAPES, STATIC, STOCK, Inputs, image_rivals, images
+from lightning_sdr import Rounding, cli, to_onnx
+from lightning_sdr.data import ImageFolderDataModule
+from lightning_sdr.models import LitPretrained
+from results.low_bit.ledger import SEEDS, Ledger
+from results.low_bit.onnx_study import OnnxStudy
+from results.low_bit.task import PLAIN
 
-CIFAR = Path("data/cifar10")
+CIFAR, BACKBONE, SIDE = Path("data/cifar10"), "resnet18.a1_in1k", 128
 # Of each class.
 TRAIN, VALIDATION, TEST = 200, 100, 500
+CALIBRATION_BATCHES = 10
 GENTLE = {"model.frozen_share": 0, "model.learning_rate": 3e-4}
 SETTINGS = {
     "last stage": {"model.frozen_share": 0.25},
@@ -26,17 +33,9 @@ SETTINGS = {
     "all layers gently": GENTLE,
     "all layers gently and longer": GENTLE | {"trainer.max_epochs": 6},
 }
-RULE = {"bits": 4, "group_size": 32, "grid": "signed", "scale_gradient": True}
-# Groups of 32 do not divide the first layer's three input channels.
-ROUNDING = {
-    "rule": {"class_path": "lightning_sdr.Rounding", "init_args": RULE},
-    "exclude": ["*backbone.conv1.*"],
-}
-ARMS = {
-    "Plain training": [],
-    "Rounding": ["--config", "rounding", "--config", json.dumps({"weight_noise": ROUNDING})],
-}
-ledger = Ledger("resnet")
+RULE = {"bits": 4, "grid": "signed", "scale_gradient": True}
+ROUNDING = {"weight_noise": {"rule": {"class_path": "lightning_sdr.Rounding", "init_args": RULE}}}
+ARMS = {PLAIN: [], "Rounding": ["--config", "rounding", "--config", json.dumps(ROUNDING)]}
 
 
 def command(*words: object) -> None:
@@ -48,86 +47,70 @@ def sample(kind: Path, count: int) -> list[Path]:
     return random.Random(0).sample(sorted(kind.iterdir()), count)
 
 
-def photos() -> Path:
-    if not (root := ledger.place("photos")).exists():
-        for kind in (CIFAR / "train").iterdir():
-            for at, file in enumerate(sample(kind, TRAIN + VALIDATION)):
-                folder = root / ("train" if at < TRAIN else "val") / kind.name
-                folder.mkdir(parents=True, exist_ok=True)
-                shutil.copy(file, folder)
-    return root
+class ResNet(OnnxStudy):
+    ledger, rivals, widths = Ledger("resnet"), (STOCK, STATIC), (4,)
 
+    def photos(self) -> Path:
+        if not (root := self.ledger.place("photos")).exists():
+            for kind in (CIFAR / "train").iterdir():
+                known, test = sample(kind, TRAIN + VALIDATION), CIFAR / "test" / kind.name
+                splits = {"train": known[:TRAIN], "val": known[TRAIN:], "test": sample(test, TEST)}
+                for split, files in splits.items():
+                    (folder := root / split / kind.name).mkdir(parents=True)
+                    for file in files:
+                        shutil.copy(file, folder)
+        return root
 
-def fitted(root: Path, arm: str, own_flags: dict[str, object]) -> Path:
-    if not (root / "done").exists():
-        shutil.rmtree(root, ignore_errors=True)
-        flags = {
-            "data.root": photos(),
-            "data.image_size": 128,
-            "trainer.precision": "bf16-mixed",
-            "trainer.limit_val_batches": 0,
-            "trainer.enable_progress_bar": False,
-            "trainer.default_root_dir": root,
-        } | own_flags
-        options = [f"--{name}={value}" for name, value in flags.items()]
-        command("fit", "--config", "pretrained", *ARMS[arm], *options)
-        (root / "done").touch()
-    return next(root.glob("*/version_0"))
+    @cached_property
+    def data(self) -> ImageFolderDataModule:
+        root = str(self.photos())
+        data = ImageFolderDataModule(root=root, backbone=BACKBONE, image_size=SIDE, batch_size=20)
+        data.setup("fit")
+        return data
 
+    def trained(self, arm: str, setting: str, seed: int) -> Path:
+        root = self.ledger.place(arm, setting, seed)
+        if not (root / "done").exists():
+            shutil.rmtree(root, ignore_errors=True)
+            flags = SETTINGS[setting] | {
+                "seed_everything": seed,
+                "model.backbone": BACKBONE,
+                "data.root": self.photos(),
+                "data.image_size": SIDE,
+                "trainer.precision": "bf16-mixed",
+                "trainer.limit_val_batches": 0,
+                "trainer.limit_test_batches": 0,
+                "trainer.enable_progress_bar": False,
+                "trainer.default_root_dir": root,
+            }
+            options = [f"--{name}={value}" for name, value in flags.items()]
+            command("fit", "--config", "pretrained", *ARMS[arm], *options)
+            (root / "done").touch()
+        return next(root.glob("*/version_0"))
 
-def trained(arm: str, setting: str, seed: int) -> Path:
-    flags = SETTINGS[setting] | {"seed_everything": seed}
-    return fitted(ledger.place(arm, setting, seed), arm, flags)
+    def validation_error(self, arm: str, setting: str) -> float:
+        run = self.trained(arm, setting, SEEDS[0])
+        command("predict", run, self.photos() / "val", "--output", output := run / "validation.csv")
+        rows = csv.DictReader(output.read_text("utf-8").splitlines())
+        return 100 * np.mean([Path(row["path"]).parent.name != row["class"] for row in rows])
 
+    def tuned(self, arm: str, seed: int) -> nn.Module:
+        setting = self.ledger.best(arm, SETTINGS, partial(self.validation_error, arm))
+        checkpoint = self.trained(arm, setting, seed) / "checkpoints" / "last.ckpt"
+        return LitPretrained.load_from_checkpoint(checkpoint, channels_last=False).network.eval()
 
-def validation_error(arm: str, setting: str) -> float:
-    run = trained(arm, setting, SEEDS[0])
-    command("predict", run, photos() / "val", "--output", output := run / "validation.csv")
-    rows = csv.DictReader(output.read_text("utf-8").splitlines())
-    return 100 * np.mean([Path(row["path"]).parent.name != row["class"] for row in rows])
+    def write_rivals(self, files: Mapping[str, Path], seed: int) -> None:
+        model = self.tuned(PLAIN, seed)
+        torch.manual_seed(seed)
+        batches = islice(self.data.train_dataloader(), CALIBRATION_BATCHES)
+        image_rivals(model, files, images(2, SIDE), [(batch,) for batch, _ in batches])
 
+    def write_ours(self, file: Path, bits: int, trained: bool, seed: int) -> None:
+        model = self.tuned("Rounding" if trained else PLAIN, seed)
+        to_onnx(model, Rounding(**RULE), file, images(2, SIDE), dynamic_shapes=IMAGE_SHAPES)
 
-def tuned(arm: str, seed: int) -> Path:
-    setting = ledger.best(arm, SETTINGS, partial(validation_error, arm))
-    return trained(arm, setting, seed)
+    def test_batches(self) -> Iterator[tuple[Inputs, Tensor]]:
+        return (((batch,), labels) for batch, labels in self.data.test_dataloader())
 
-
-def exported_figures(run: Path) -> Figures:
-    if not (file := run / "model.onnx").exists():
-        command("export", run, "--output", file)
-    about = json.loads(Path(f"{file}.json").read_text("utf-8"))
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = 1
-    session = onnxruntime.InferenceSession(file, options)
-    side, size = about["shorter_side"], about["image_size"]
-    edge, resampling = round((side - size) / 2), Image.Resampling[about["interpolation"].upper()]
-
-    def pixels(path: Path) -> np.ndarray:
-        image = Image.open(path).convert("RGB").resize((side, side), resampling)
-        return np.asarray(image)[edge : edge + size, edge : edge + size].transpose(2, 0, 1)
-
-    wrong = []
-    for label, kind in enumerate(about["classes"]):
-        images = np.stack([pixels(path) for path in sample(CIFAR / "test" / kind, TEST)])
-        for batch in np.split(images, TEST // 50):
-            wrong += list(session.run(None, {"images": batch})[0].argmax(1) != label)
-    return {"error": 100 * np.mean(wrong), "megabytes": megabytes(file)}
-
-
-def rounded_afterwards(seed: int) -> Path:
-    """One step too small to move a weight gives the plain model a run that `export` rounds."""
-    flags = {"model.learning_rate": 1e-20, "trainer.max_steps": 1}
-    start = {"start_from": tuned("Plain training", seed)}
-    return fitted(ledger.place("afterwards", seed), "Rounding", flags | start)
-
-
-def test(seed: int) -> None:
-    ledger.test("Rounded afterwards", seed, lambda: exported_figures(rounded_afterwards(seed)))
-    for arm in ARMS:
-        ledger.test(arm, seed, lambda arm=arm: exported_figures(tuned(arm, seed)))
-
-
-if __name__ == "__main__":
-    for seed in SEEDS:
-        test(seed)
-    ledger.print_table("error", "megabytes")
+    def timed_inputs(self, batch: int) -> Inputs:
+        return images(batch, SIDE)

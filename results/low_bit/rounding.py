@@ -1,9 +1,10 @@
-"""Ways to prepare a model for rounding, scored after torchao's own `quantize_`."""
+"""Arms that prepare a small model for rounding, scored after torchao's own `quantize_`."""
 
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
+import numpy as np
 import torch
 from torch import nn
 from torch.optim import Optimizer
@@ -11,10 +12,10 @@ from torchao.quantization import IntxWeightOnlyConfig, PerAxis, PerGroup, quanti
 from torchao.quantization.qat import IntxFakeQuantizeConfig, QATConfig
 
 from lightning_sdr import RelativeNoise, Rounding
-from results.low_bit import study
-from results.low_bit.study import EXACT, PLAIN, Method, Step, Task, Way
+from results.low_bit.ledger import Figures
+from results.low_bit.task import PLAIN, Arm, Method, Step, Task, at_rates, ours, plain
 
-_ALL = (EXACT, "4", "3", "2")
+NOISE, WIDTHS = "RelativeNoise(0.3)", (4, 3, 2)
 
 
 def torchao_qat(bits: int, group_size: int) -> Method:
@@ -44,42 +45,45 @@ def diffq(bits: int) -> Method:
     return method
 
 
-def ways(task: Task, group_size: int | None, scale_gradients: list[bool]) -> dict[str, Way]:
-    found = {
-        PLAIN: Way(study.at_each_rate(task, study.plain), [EXACT], _ALL),
-        "RelativeNoise(0.3)": Way(
-            study.at_each_rate(task, study.ours(RelativeNoise(0.3, ramp=0.5))), ["2", "3"], _ALL
-        ),
-    }
-    for bits in (2, 3, (2, 3, 4)):
-        for through_scale in scale_gradients:
-            rule = Rounding(bits, group_size=group_size, scale_gradient=through_scale)
-            name = f"Rounding({bits}{', scale_gradient' * through_scale})"
-            found[name] = way_for(task, study.ours(rule), *rule.widths)
-    for bits in (2, 3) if group_size else ():
-        found[f"torchao's QAT, {bits} bits"] = way_for(task, torchao_qat(bits, group_size), bits)
-    return found
+class TorchaoTask(Task):
+    rates: tuple[float, ...]
+    group_size: int | None = None
 
+    def calibrate(self, model: nn.Module) -> None:
+        """Fit whatever depends on the deployed weights, from training data."""
 
-def way_for(task: Task, method: Method, *widths: int) -> Way:
-    aims = list(map(str, widths))
-    return Way(study.at_each_rate(task, method), aims, [EXACT, *aims])
+    def arm(self, name: str, method: Method, *widths: int) -> Arm:
+        return Arm(name, at_rates(method, self.rates), widths)
 
+    def arms(self, *scale_gradients: bool) -> Iterator[Arm]:
+        yield self.arm(PLAIN, plain)
+        yield self.arm(NOISE, ours(RelativeNoise(0.3, ramp=0.5)), 2, 3)
+        for bits in (2, 3, (2, 3, 4)):
+            for through_scale in scale_gradients:
+                rule = Rounding(bits, group_size=self.group_size, scale_gradient=through_scale)
+                name = f"Rounding({bits}{', scale_gradient' * through_scale})"
+                yield self.arm(name, ours(rule), *rule.widths)
 
-def compare(task: Task, group_size: int | None, chosen: Mapping[str, Way]) -> None:
-    def score(model: nn.Module, split: str, bits: str) -> float:
+    @torch.no_grad()
+    def score_at(self, model: nn.Module, split: str, bits: int | None) -> float:
         model = copy.deepcopy(model)
-        if bits != EXACT:
-            granularity = PerGroup(group_size) if group_size else PerAxis(0)
+        if bits:
+            granularity = PerGroup(self.group_size) if self.group_size else PerAxis(0)
             quantize_(
-                model.get_submodule(task.part),
+                model.get_submodule(self.part),
                 IntxWeightOnlyConfig(getattr(torch, f"int{bits}"), granularity),
                 filter_fn=lambda module, _: isinstance(module, nn.Linear | nn.Conv2d),
             )
-        with torch.no_grad():
-            task.calibrate(model)
-            return task.score(model, split)
+        self.calibrate(model)
+        return self.score(model, split)
 
-    study.print_row(["Way", "Exact", "4 bits", "3 bits", "2 bits"])
-    for name, own in study.test_scores(task.name, task, chosen, score).items():
-        study.print_row([name, *(study.spread(own.get(bits)) for bits in _ALL)])
+    def validate(self, model: nn.Module, arm: Arm) -> float:
+        return np.mean([self.score_at(model, "validation", bits) for bits in arm.widths or [None]])
+
+    def figures(self, model: nn.Module, arm: Arm) -> Figures:
+        widths = WIDTHS if arm.name in (PLAIN, NOISE) else arm.widths
+        return {str(w or "exact"): self.score_at(model, "test", w) for w in (None, *widths)}
+
+    def compare(self, arms: Iterable[Arm], digits: int) -> None:
+        self.test_each(arms, self.figures)
+        self.ledger.print_table("exact", *map(str, WIDTHS), digits=digits)

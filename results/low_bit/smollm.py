@@ -10,18 +10,18 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from results.low_bit.ledger import Figures, megabytes
-from results.low_bit.shipped import EAGER, GROUP, Bits, ShippedTask, arm, signed
-from results.low_bit.study import SEEDS
+from results.low_bit.hugging_face import EAGER, HuggingFaceTask
+from results.low_bit.ledger import SEEDS, Figures, megabytes
+from results.low_bit.task import PLAIN, Arm
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 CONTEXT, VALIDATION_ROWS, TEST_ROWS = 256, 16, 48
 
 
-class WikiText(ShippedTask):
+class WikiText(HuggingFaceTask):
     name, part = "smollm", "model.layers"
     further_steps, batch_size = 64, 2
-    arm_rates: ClassVar = {
+    rates: ClassVar = {
         None: (1e-4, 3e-4, 9e-4),
         4: (1e-4, 3e-4, 9e-4),
         3: (1.7e-4, 5e-4, 1.5e-3),
@@ -74,10 +74,10 @@ class WikiText(ShippedTask):
         folder = self.ledger.place("AutoRound", bits, seed)
         if not folder.exists():
             tuner = AutoRound(
-                self.tuned(None, seed),
+                self.tuned(self.arm(None), seed),
                 self.tokenizer,
                 scheme=f"W{bits}A16",
-                group_size=GROUP,
+                group_size=self.group_size,
                 dataset=list(self.splits["train"].split(self.batch_size)),
                 nsamples=len(self.splits["train"]),
                 seqlen=CONTEXT,
@@ -98,20 +98,20 @@ class WikiText(ShippedTask):
 
     def test_unrounded(self, seed: int) -> None:
         def figures() -> Figures:
-            with self.saved(self.tuned(None, seed).bfloat16(), None) as folder:
+            with self.saved(self.tuned(self.arm(None), seed).bfloat16(), None) as folder:
                 return self.loaded_figures(folder)
 
-        self.ledger.test(f"{arm(None)}, bfloat16", seed, figures)
+        self.ledger.test(f"{PLAIN}, bfloat16", seed, figures)
 
     def test_ours(self, bits: int, seed: int) -> None:
         def figures() -> Figures:
-            model = self.tuned(bits, seed)
+            model = self.tuned(self.arm(bits), seed)
             # Frozen, so this loses nothing; AutoRound stores them in bfloat16 too.
             model.model.embed_tokens.bfloat16()
-            with self.saved(model, signed(bits)) as folder:
+            with self.saved(model, self.rule(bits)) as folder:
                 return self.loaded_figures(folder)
 
-        self.ledger.test(arm(bits), seed, figures)
+        self.ledger.test(self.arm(bits).name, seed, figures)
 
     def test_auto_round(self, bits: int, seed: int) -> None:
         self.ledger.test(
@@ -133,8 +133,8 @@ class LongerWikiText(WikiText):
     name = "smollm_longer"
     further_steps, batch_size = 200, 4
 
-    def rate(self, bits: Bits) -> float:
-        return WikiText().rate(bits)
+    def chosen(self, arm: Arm) -> str:
+        return WikiText().chosen(arm)
 
 
 if __name__ == "__main__":
