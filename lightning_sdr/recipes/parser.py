@@ -22,7 +22,7 @@ from lightning_sdr.callbacks.stochastic_delta_rule import StochasticDeltaRule
 from lightning_sdr.callbacks.weight_noise import WeightNoiseCallback
 from lightning_sdr.noise.rules.base import NoiseRule
 from lightning_sdr.recipes.files import Config
-from lightning_sdr.recipes.mistakes import find_mistake
+from lightning_sdr.recipes.mistakes import in_one_line
 
 METHODS = {
     "sdr": StochasticDeltaRule,
@@ -97,11 +97,11 @@ def parsing(given: Sequence[str] | Config) -> Iterator[LightningArgumentParser]:
         key = str(error.full_key).replace(".init_args", "")
         raise RefusalError(f"Cannot resolve {key}: {str(error).splitlines()[0]}.") from None
     except ArgumentError as error:
-        report = " ".join(str(error).split())
+        report = str(error)
     else:
         return
     # Outside the handler, so that the traceback of a user's broken module stands alone.
-    raise RefusalError(find_mistake(given, _parser()) or report)
+    raise RefusalError(in_one_line(report, _parser()))
 
 
 def instantiate(parsed: Namespace, make: Callable[..., Any] = call, **options: Any) -> Namespace:

@@ -29,7 +29,7 @@ BAD_INPUT = [
     (f"{Q} --config sdr --sdr.zeta 0", "zeta must be a number in (0, 1]"),
     (f"{Q} --config sdr --sdr.beta -1", "beta must be a finite number"),
     (f"{Q} --config sdr --sdr.beta .nan", "beta must be a finite number"),
-    (f"{Q} --config sdr --sdr.beta nan", "beta must be a"),
+    (f"{Q} --config sdr --sdr.beta nan", "sdr.beta: expected a number"),
     (f"{Q} --sdr.every_n_steps 1 --sdr.updates_per_epoch 2", "every_n_steps"),
     (f"{Q} --config sdr --sdr.include 'head.*'", "'head.*' matches no"),
     (f"{Q} --sdr", "did you mean --config sdr?"),
@@ -44,7 +44,7 @@ BAD_INPUT = [
     (f"{Q} --data.batch_size {10**30}", "batch_size must be an integer from 1 to"),
     (
         f"{Q} --config '{{weight_noise: {{rule: {{init_args: {{bits: 3}}}}}}}}'",
-        "needs a class_path",
+        "weight_noise.rule needs a class",
     ),
     ("predict", "predict needs a run"),
     (f"{Q} --trainer.devices 100000", "trainer.devices must be"),
@@ -54,9 +54,9 @@ BAD_INPUT = [
     (f"{Q} --model.dropot 0.1", "has no argument 'dropot'; did you mean 'dropout'?"),
     (f"{Q} --trainer.max_epoch 1", "did you mean 'trainer.max_epochs'?"),
     (f"{Q} --config '{{trainer: {{max_epoch: 1}}}}'", "did you mean 'trainer.max_epochs'?"),
-    (f"{Q} --trainer.max_epochs many", "max_epochs must be an integer, or null, got 'many'."),
-    (f"{Q} --sdr.beta 0,1", "sdr.beta must be a number, got '0,1'."),
-    (f"{Q} --data.normalization z", "data.normalization must be one of 'standard'"),
+    (f"{Q} --trainer.max_epochs many", "max_epochs: expected an integer, or null, got 'many'."),
+    (f"{Q} --sdr.beta 0,1", "sdr.beta: expected a number, got '0,1'."),
+    (f"{Q} --data.normalization z", "data.normalization: expected one of 'standard'"),
     (f"{Q} --model.dropout", "--model.dropout needs a value"),
     (f"{Q} --model.dropout '${{nope}}'", "Cannot resolve model.dropout"),
     (f"{Q} --model.num_classes 7", "the data's is 10"),
@@ -78,11 +78,19 @@ BAD_INPUT = [
     (f"fit --model {OWN}.Regressor --model.width 2", "no training data"),
     (f"fit {OWN_MODEL} --config dropout", "under `overlays: {dropout: ...}`"),
     (f"fit {OWN_MODEL} --config fast", "under `overlays: {fast: ...}`"),
-    (f"{Q} --model.hidden_sizes wide", "hidden_sizes must be a list such as [1, 2], got 'wide'."),
+    (f"{Q} --model.hidden_sizes wide", "model.hidden_sizes: expected a list such as [1, 2]"),
     (f"{Q} --model lightning_sdr.models.LitMPL", "did you mean 'LitMLP'?"),
     (f"{Q} --trainer.callbacks+=EarlyStopping", "add --trainer.callbacks.monitor"),
     (f"{Q} --optimizer Adam --optimizer.rate 1", "Adam has no argument 'rate'"),
     (f"{Q} --config '{{data: {{init_args: {{size: 3}}}}}}'", "DigitsDataModule has no argument"),
+    (f"{Q} --trainer.callbacks+=EarlyStoping", "did you mean 'EarlyStopping'?"),
+    (f"{Q} --config '{{trainr: {{max_epochs: 1}}}}'", "trainr.max_epochs is not an option"),
+    (f"{Q} --trainer.logger '[{{class_path: torch.nn.ReLU}}]'", "a subclass of Logger"),
+    ("fit --config '{model: {width: 2}}'", "add --model package.Class"),
+    (
+        f"fit --model {OWN}.Regressor --model.width 2 --config '{{data: {{size: 2}}}}'",
+        "add --data package.Class",
+    ),
     (f"{Q} --start_from gone", "--start_from gone is neither"),
     (f"test {OWN_MODEL}", "nothing to test"),
 ]
@@ -124,11 +132,19 @@ def test_a_bug_in_a_users_class_keeps_its_traceback(where):
     ("source", "kind"),
     [("import not_installed", ImportError), ("def f(:", SyntaxError), ("(1).up", AttributeError)],
 )
-def test_a_users_module_that_fails_to_import_keeps_its_traceback(source, kind, monkeypatch):
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--model broken_module.Net",
+        "--trainer.logger '[{class_path: broken_module.Log}]'",
+        "--trainer.strategy DDPStrategy --trainer.strategy.checkpoint_io broken_module.Io",
+    ],
+)
+def test_a_users_module_that_fails_to_import_keeps_its_traceback(source, kind, flags, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     Path("broken_module.py").write_text(source)
     with pytest.raises(kind):
-        run("fit --model broken_module.Net")
+        run(f"fit {flags}")
 
 
 def test_configs_lists_every_name_with_a_description(capsys):
