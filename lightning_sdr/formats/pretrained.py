@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, distributed, nn
+from torch import Tensor, nn
 
 from lightning_sdr._errors import RefusalError
 from lightning_sdr._names import is_a, plain_name, some_names
@@ -68,7 +68,7 @@ def write_folder(
 
 def _save(owner: Any, weights: list[IntegerWeight], folder: Path, packed: bool) -> None:
     state = _rounded_state(owner, weights)
-    if distributed.is_available() and distributed.is_initialized() and distributed.get_rank() > 0:
+    if shards.rank() > 0:
         return
     with staging(folder) as staged:
         if packed:
