@@ -31,6 +31,15 @@ class EvolutionalDropoutCallback(PortableCallback):
     Each training batch runs with the global generator seeded from the fit's seed, the rank, the
     epoch and the batch, so masks differ between ranks and continue exactly after a resume.
     That seeds whatever else the step draws too. The generator is put back after each batch.
+    The dropout inside cuDNN's LSTM and GRU resumes exactly only from an epoch's end.
+
+    A single row, a nested or distributed tensor, a call under `vmap` and a TorchScript export get
+    standard dropout. A warning names any layer that does not run in the first step. A layer whose
+    rate is only read, as by BERT's attention, keeps standard dropout, at `p` if that is given.
+
+    A layer inside activation checkpointing breaks a compiled graph, which `fullgraph=True` refuses.
+    `after` cannot reach into a compiled module that has already run, and `torch.jit.script`
+    accepts it only behind a module that takes and returns one tensor.
 
     Args:
         p: One rate for every layer. By default each keeps its own.

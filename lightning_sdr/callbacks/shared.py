@@ -36,18 +36,23 @@ class NoiseCallback:
 
     Args:
         rule: What a draw is, such as `RelativeNoise(0.1)` or `Rounding(bits=4)`.
-        include: Globs of the parameter names to select; all by default.
+        include: Globs of the parameter names to select, such as "encoder.*"; all by default. A glob
+            that matches nothing is an error.
         exclude: Globs of the parameter names to leave alone.
-        frozen: Also perturb the selected parameters that need no gradient.
+        frozen: Also perturb the selected parameters that need no gradient. Otherwise they get noise
+            once they are unfrozen.
         merge_lora: Train a LoRA model at the draw of each merged weight, W + ΔW.
         start_step: Optimiser steps to take before the first draw.
         updates_per_epoch: How often the rule reacts to gradients; by default the rule decides.
+            With n, the i-th update falls on the first step at which i/n of the batches are done.
+            With a loader of unknown length, SDR's default is every 250 steps.
         every_n_steps: The other cadence, in optimiser steps; 1 is every batch.
         settle_batches: With lasting noise and BatchNorm, the run's last batches that have no
             noise; at most a quarter of the run. With 0 the statistics are not measured either.
         evaluate_rounded: Evaluate, save and end at the weights that will ship, if the rule
             defines them, as `Rounding` does. False keeps the exact ones everywhere.
-        seed: Seeds the rule's state and draws; by default the run's seed.
+        seed: Seeds the rule's state and draws; by default the run's seed. A resumed run keeps its
+            checkpoint's.
         name: Tells two callbacks apart in logs, checkpoints and seeds; a second one needs it.
     """
 

@@ -20,11 +20,22 @@ from lightning_sdr.data.limits import check_fits_in_memory
 class ImageFolderDataModule(InMemoryDataModule, FolderDataModule[Tensor]):
     """Images in `train/<class>/`, with `test/`, `val/` or both; 32×32 unless `image_size` is given.
 
+    The splits may also be called `training`, `valid`, `validation` or `testing`, in any case. A
+    `test/` without class folders counts as absent, and other folders of images are named in a
+    warning. Hidden files and files of other kinds are passed over. An unreadable image, a broken
+    link, an empty training class or a class that `train/` lacks is an error.
+
+    PNG, JPEG, BMP, GIF, TIFF, WebP and Netpbm files are read; AVIF and HEIC need a Pillow that
+    reads them. Images are turned upright, laid on white where transparent, and cropped to the
+    centre.
+
     Args:
         root: The folder that holds `train/`.
         in_channels: 3 for colour, 1 for grey.
         backbone: A timm model, whose crop, normalisation and default size are used.
-        bit_depth: The bits that 16-bit files use; by default, what their brightest pixel needs.
+        bit_depth: The bits that 16-bit files use; by default, the fewest of 8, 10, 12, 14 and 16
+            that hold the set's brightest pixel. Set it if faulty pixels would mislead that. A
+            brighter image is clipped, with a warning.
     """
 
     _default_size = 32

@@ -28,13 +28,16 @@ class ImageDataModule(ResumableDataModule, Generic[Images]):
         root: The folder that holds the data.
         batch_size: Images in a batch, on each process.
         val_fraction: The share of the training images kept for validation; 0 turns it off.
-        augment: Whether to crop and flip training images at random; "crop" never flips.
+        augment: Whether to pad training images by an eighth of their side, and crop and flip them
+            at random; "crop" never flips.
         normalization: "standard" (each channel to mean 0, variance 1), "mean_image" (0 to 255,
             minus the mean image), "unit" (0 to 1) or "imagenet" (ImageNet's channel statistics).
         train_size: Train on only this many images.
         image_size: Resize to a square with this side.
-        label_noise: The share of training labels made wrong. Other splits keep true labels.
-        split_seed: Fixes the validation split, the subset and the wrong labels.
+        label_noise: The share of training labels made wrong. Other splits keep true labels,
+            unlike those of a set that is really noisy.
+        split_seed: Fixes the validation split, the subset and the wrong labels, whatever the
+            run's seed.
 
     Attributes:
         classes: The class names. The downloaded sets know them after `setup`.

@@ -27,6 +27,9 @@ _FILES = {
 class LibSVMDataModule(ResumableDataModule):
     """Batches of a float32 COO matrix and its labels: 1 for the larger label value, else 0.
 
+    The files are held in memory. The training file sets the width, and whether indices start at 0
+    or 1. A malformed line is an error that names it.
+
     Args:
         dataset: One of LIBSVM's sets, downloaded to `root` unless it is there.
         train_file: Your own file instead: plain, `.gz` or `.bz2`.

@@ -139,13 +139,22 @@ class EvolutionalDropout(SampledDropout):
     Bernoulli sampler on a CPU), never to 0, and divide by that, so the mean stays exact.
 
     Where there is no whole batch to measure, as in a single row, in a nested tensor or under
-    `vmap`, the layer is standard dropout.
+    `vmap`, the layer is standard dropout. A unit with probability 0 passes unchanged, so that a
+    zero-initialised layer learns. So does a batch with NaN or infinity, for loss scaling to skip.
+
+    Backward keeps one or two bytes an element. On CUDA, Triton kernels do forward and backward in
+    6 launches (Bernoulli: 5), without waiting for the device, and layouts other than contiguous
+    and channels-last add a copy. Plain PyTorch takes about 30 launches, which `torch.compile`
+    fuses. It serves MPS, float64, over 2²¹ units and about 2³¹ elements or more. Each form gives
+    other masks from the same law.
 
     Args:
         p: The dropout rate. It sets k = round(d·(1 − p)) draws over d units.
         k: The number of draws, in place of the one that `p` implies.
-        units: `"element"`, `"channel"` or `"last"`. By default `"last"` for 3-D input and
-            `"element"` otherwise. Under `"element"`, a sequence's noise depends on its padding.
+        units: `"element"` is everything but the batch axis, and `"channel"` is axis 1; both have
+            a mask for each example. `"last"` is the last axis, with a mask for each position, such
+            as a token. By default `"last"` for 3-D input and `"element"` otherwise. Under
+            `"element"`, a sequence's noise depends on its padding.
         sampler: `"multinomial"`, as in the paper, or `"bernoulli"` (also `None`), which keeps
             every unit with a chance of at least (1 − p)/(1 + p).
 

@@ -175,7 +175,7 @@ def inject_evolutional_dropout(
     """Make the model's dropout layers evolutional, and return a handle with `.remove()`.
 
     The modules keep their classes. A glob that matches nothing is an error. A layer's `inplace`
-    is ignored.
+    is ignored. Unlike the callback, this seeds nothing. Print the handle to see what was replaced.
 
     Args:
         p: One rate for every layer. By default each keeps its own.

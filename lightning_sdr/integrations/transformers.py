@@ -33,6 +33,10 @@ class WeightNoiseCallback(NoiseCallback, TrainerCallback):  # type: ignore[misc]
     """Trains at the weights that `rule` draws. The optimiser moves the exact ones.
 
     The default `seed` is the Trainer's, and `name` is part of a file's name.
+
+    The Trainer has no event for an exception or for the start of an evaluation, so this wraps those
+    methods of that one Trainer. After `add_callback`, evaluating before `train` is therefore an
+    error. `remove_callback` switches it all off.
     """
 
     @override

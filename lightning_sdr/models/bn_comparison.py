@@ -66,7 +66,9 @@ class LitBNComparisonNet(ImageClassifier):
         batch_norm: Add BatchNorm, with no scale or shift, to each convolution.
         dropout: The rate behind the last convolution.
         classifier_decay_factor: Multiplies the weight decay of the last layer's weights. None is
-            Caffe's 250 without BatchNorm, and 1 with it.
+            Caffe's 250 without BatchNorm, and 1 with it, as normalised features cannot grow to
+            make up for the decay. After 6 epochs with BatchNorm, one seed's validation accuracy
+            was 59% at 250 and 69% at 1.
     """
 
     _nesterov = False

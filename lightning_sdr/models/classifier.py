@@ -43,10 +43,13 @@ CLASS_KEY = "model_class"
 class ImageClassifier(LightningModule):
     """Trains `network` on the cross-entropy, by SGD with Nesterov's momentum.
 
-    A subclass declares only the arguments whose default it changes, and passes on the others.
+    A model's signature has the arguments whose default it changes, and passes on the others.
+    Its `nn.Dropout` layers exist at rate 0 too, and checkpoints hold the seed of their masks.
 
     Args:
         learning_rate_drops: Fractions of the run at which the learning rate is divided by 10.
+            In a run of unknown length it never drops.
+        momentum: The optimiser's momentum.
         weight_decay: Applies to every parameter.
         channels_last: Keep weights and images in channels-last layout, which is often faster.
         compile_network: Run `network` under `torch.compile`. No `state_dict` key changes.

@@ -10,6 +10,9 @@ from lightning_sdr.models.dense_blocks import densenet
 class LitDenseNet(ImageClassifier):
     """DenseNet for small images, with dropout behind every convolution but the first.
 
+    DenseNet-40 has 1.1 million parameters, DenseNet-100 has 7.2 million, and DenseNet-BC 250 has
+    6.7 million.
+
     Args:
         depth: 3n + 4, or 6n + 4 with bottlenecks, for n layers in each of the three blocks.
         growth_rate: The channels that each layer adds.

@@ -33,6 +33,12 @@ class LitLogisticRegression(LightningModule):
     From w = 0, a row x after dropout with label y adds η·(y − sigmoid(wᵀx))·x. Each epoch visits
     the rows in a new order, where the paper's analysis samples them independently.
 
+    There is no intercept. The model runs on one CPU process with plain SGD, and refuses anything
+    that could not take effect, such as the noise callbacks. `global_step` counts batches.
+
+    Multinomial dropout multiplies feature i of d by mᵢ/(k·pᵢ). The counts m have
+    k = d·(1 − `dropout`) trials, and pᵢ is 1/d or proportional to the feature's root mean square.
+
     Args:
         num_features: By default, the DataModule's `num_features`.
         learning_rate: The fixed step size.

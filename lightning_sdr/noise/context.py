@@ -63,7 +63,8 @@ class WeightContext:
     Attributes:
         name: Its name in the model, without the parts that compiling and pruning add.
         shape: The shape of the whole parameter.
-        clock: The run's `seed`, `step`, `epochs` and `progress`.
+        clock: The run's `seed`; `step`, the optimiser steps taken; `epochs`, with fractions; and
+            `progress`, the share of the run that is done, or None if its end is unknown.
         state: What the rule's `initial_state` returned. It is saved and restored.
         early: Whether it lies in the first half of the selected tensors.
         padding_row: An embedding's padding row within the tensor that the rule gets, if any.

@@ -218,6 +218,22 @@ class WeightNoise:
         self._after_optimizer(None)
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the rule's state, which loads with `weights_only=True` and without this package.
+
+        The callbacks store the same keys in a checkpoint, for every rule and trainer:
+
+        - `version` is 3. Versions 1 and 2 are read too.
+        - `rule` has the rule's name and grid, and `perturbed` the parameters that it perturbs.
+        - `sigma` is SDR's σ before its bounds, and `state` any other state of the rule. Both hold
+          whole tensors, by parameter name.
+        - `exact` has the exact values of the weights that the model's `state_dict` holds rounded.
+        - `running` has BatchNorm's statistics as training left them, and `unsettled` as they were
+          before the noise-free batches.
+        - `untrained` lists the selected names that have no state, and `early` those in the first
+          half of the selection.
+        - `seed`, `draws`, `epoch`, `steps`, `batches_done`, `repeats`, `settled` and `noise_free`
+          are the counters from which draws, updates and BatchNorm's last batches follow.
+        """
         self._step.engine.refresh()
         return self._step.state_dict()
 

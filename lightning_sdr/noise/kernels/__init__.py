@@ -9,6 +9,8 @@
 | `scale_gradient` | the gradients' addresses and `correct_gradients` |
 | Clipping | `measure` or `sum_parts`, and `clip_weights` |
 
+`noise_ratio` takes one more launch if a bias has over 8,192 entries.
+
 Nothing is atomic, so a seed gives the same run every time. Triton is imported at the first draw.
 """
 

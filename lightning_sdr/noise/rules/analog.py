@@ -34,7 +34,8 @@ def _largest_magnitude(values: Tensor, axes: list[int]) -> Tensor:
 class AnalogNoise(AdditiveNoise):
     """σ follows each output channel's largest weight.
 
-    A chip maps that weight to its largest conductance, so its noise scales with it.
+    A chip maps that weight to its largest conductance, so its noise scales with it. Biases are
+    left alone.
 
     Args:
         ratio: σ over the channel's largest magnitude.

@@ -23,6 +23,9 @@ class NoiseRule(ABC):
                 return weight * (1 + 0.1 * torch.randn_like(weight))
 
     Every method runs without gradients. Keep whatever changes in `context.state`, not on the rule.
+    Masked entries, such as −inf, read as 0 and are kept. Under FSDP2 `weight` is the whole tensor,
+    unless `reach` says that a shard will do. Random numbers in `initial_state`, `update` and
+    `after_step` are the same on every process.
 
     Attributes:
         min_dims: Tensors of fewer dimensions are left alone.
@@ -62,7 +65,7 @@ class NoiseRule(ABC):
         """
 
     def initial_state(self, weight: Tensor, context: WeightContext) -> dict[str, Tensor]:
-        """Return the first `context.state`. Random numbers are the same on every process."""
+        """Return the first `context.state`. Its key "sigma", if any, must broadcast to `weight`."""
         return {}
 
     def complete_state(self, state: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -82,7 +85,11 @@ class NoiseRule(ABC):
         return None
 
     def deploy(self, weight: Tensor, context: WeightContext) -> Tensor | None:
-        """Return the weight that will ship, or change it in place. Evaluation then runs at it."""
+        """Return the weight that will ship, or change it in place.
+
+        Evaluations, checkpoints and the trained model then use it. Given its own result, this
+        should return it unchanged.
+        """
         return None
 
     def already_deployed(self, weights: Iterable[tuple[Tensor, WeightContext]]) -> set[str]:

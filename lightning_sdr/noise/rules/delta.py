@@ -34,15 +34,21 @@ class PaperArguments:
     Args:
         beta: How much of the gradient's magnitude an update adds to σ.
         zeta: The share of σ that an update keeps in the first epoch, in (0, 1].
-        anneal: How ζ falls: "hyperbolic", "exponential", "power" or "constant".
-        anneal_rate: The rate of the hyperbolic and exponential falls.
-        early_layer_factor: Multiplies ζ in the first half of the selected tensors.
-        sigma_init: "reference", "half_xavier" or a constant. The last two are drawn as given,
-            whatever `max_ratio` says, while they drain.
+        anneal: What ζ is in epoch e, counted from 0: "hyperbolic" is ζ/(1 + λe), "exponential" is
+            ζ·exp(−λe), "power" is ζ^max(1, e), and "constant" is ζ.
+        anneal_rate: That λ.
+        early_layer_factor: Multiplies ζ in the first half of the selected tensors, in the order of
+            their registration.
+        sigma_init: The first σ. "reference" is a normal sample rescaled to span 0 to ½·√(2/numel),
+            as in the authors' code. "half_xavier" is half the magnitude of a Xavier-normal sample,
+            as in their paper, which is too large for a trained model. That or a constant is drawn
+            as given, whatever `max_ratio` says, while it drains.
         max_ratio: A draw's σ is at most this share of its weight's magnitude, and at most three
             times the rms of its tensor's last optimiser step. None is the paper, with no bound.
-        distribution: The law of ε: "gaussian", "uniform", "gamma", "beta", "lognormal",
-            "binomial" or a `Distribution`. It is standardised to mean 0 and variance 1.
+        distribution: The law of ε: "gaussian", "uniform", "gamma" (shape 2), "beta" (2, 5),
+            "lognormal" (scale 0.5), "binomial" (±1) or a scalar `Distribution`. It is standardised
+            to mean 0 and variance 1. A named law is a table of 65,536 quantiles, so the Gaussian
+            ends at ±4.33; `Normal(0.0, 1.0)` has full tails, and is slower.
     """
 
     beta: float = 0.05
@@ -87,6 +93,7 @@ class DeltaRule(PaperArguments, AdditiveNoise):
             self.max_ratio = check_number("max_ratio", self.max_ratio, 0, open_low=True)
 
     def zeta_at(self, clock: Clock, early: bool = False) -> float:
+        """Return ζ as annealed at this time. Pass `context.early`, for `early_layer_factor`."""
         zeta = _ANNEALINGS[self.anneal](self.zeta, self.anneal_rate, int(clock.epochs))
         return self.early_layer_factor * zeta if early else zeta
 

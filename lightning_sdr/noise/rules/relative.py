@@ -33,7 +33,8 @@ class RelativeNoise(AdditiveNoise):
     Args:
         ratio: That multiple.
         per: Take the rms of each "tensor", or of each output "channel".
-        ramp: The share of the run over which the ratio rises from a tenth, along a cosine.
+        ramp: The share of the run over which the ratio rises from a tenth, along a cosine. With a
+            loader of unknown length it needs `max_steps`.
         distribution: The law of ε, as for `DeltaRule`.
     """
 
