@@ -35,9 +35,9 @@ plugins:
             filters:
               - "!^_"
               # What only the engine and Lightning call.
-              - "!^(check|begin|figures|draws_as_deployed|drained_below|describe|uses|.*_all|backward)$"
+              - "!^(check|begin|figures|draws_as_deployed|drained_below|describe|uses|backward)$"
             heading_level: 3
-            inherited_members: [sigma, sampled, exact, summary, round_weights, to_torchao, save_pretrained]
+            inherited_members: [sigma, sampled, exact, summary, round_weights, to_torchao, to_onnx, save_pretrained]
             members_order: source
             merge_init_into_class: true
             docstring_section_style: list

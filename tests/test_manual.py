@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from lightning_sdr import experiments
+from lightning_sdr import WeightNoiseCallback, experiments
 from lightning_sdr.cli import main
 from lightning_sdr.experiments.plan.planning import make_plan
 from tests import manual_support
@@ -97,10 +97,14 @@ def test_the_readers_own_configs_train(readers_project, capsys):
 def test_the_first_tutorial_comes_out_as_it_says():
     names = run_python_of("first-steps.md")
     assert names["trainer"].callback_metrics["val_acc"] > 0.9
-    assert names["noise"].summary()["noise_to_weight"] == pytest.approx(0.3, abs=0.03)
+    assert 0 < names["noise"].summary()["noise_to_weight"] < 0.01
     assert "keep the baseline, plain" in names["first"].advice
     assert names["second"].advice.startswith("With 2-bit weights: Use rounding.")
     assert "WeightNoiseCallback(rule=Rounding(bits=2, grid='signed'))" in names["second"].advice
+
+
+def test_the_first_tutorial_begins_with_the_readmes_line():
+    assert blocks("first-steps.md")[0].splitlines()[-1] == blocks("README.md")[0].splitlines()[-1]
 
 
 def test_the_readme_leads_to_every_page():
@@ -110,9 +114,30 @@ def test_the_readme_leads_to_every_page():
 
 def test_the_rules_on_the_page_train():
     names = {}
-    for block in blocks("own-rule.md"):
+    *rules, _plot = blocks("own-rule.md")
+    for block in rules:
         exec(block, names)
         module = Probe(standstill)
         fit(module, names["callback"])
         assert all(module.drew_noise())
         module.assert_unmoved()
+
+
+def test_the_varied_rule_drains_early_layers_faster():
+    names = {}
+    exec("".join(blocks("own-rule.md")[:-1]), names)
+    callback = WeightNoiseCallback(names["SquaredGradient"](sigma_init=1.0, max_ratio=None))
+    module = Probe(standstill)
+    module.training_step = lambda batch, batch_idx: 0 * module.net(torch.ones(5)).sum()
+    fit(module, callback, max_epochs=1)
+    first, *_, last = (sigma.mean().item() for sigma in callback.sigma.values())
+    assert (first, last) == pytest.approx(((0.9 * 0.7) ** 2, 0.7**2))
+
+
+def test_the_plot_has_a_curve_for_each_tensor():
+    names = run_python_of("own-rule.md")
+    curves = {line.get_label(): line.get_ydata() for line in names["plt"].gca().lines}
+    names["plt"].close()
+    assert list(curves) == [name for name, _ in names["model"].named_parameters()]
+    assert all(curve[0] > curve[-1] > 0 for curve in curves.values())
+    assert Path("sigma.png").is_file()
