@@ -7,7 +7,7 @@ model:
   prior_init_args: keep # An earlier overlay's dropout and compiling stay.
   init_args:
     backbone: resnet18.a1_in1k
-    frozen_share: 0.25 # All of ResNet-18 but its last stage.
+    frozen_share: 0.0 # 0.25 trains only ResNet-18's last stage, which is faster.
     learning_rate: 0.001
     weight_decay: 0.01
     channels_last: true
@@ -26,11 +26,6 @@ overlays:
     sdr: {sigma_init: 0.0, max_ratio: 0.2}
   sdr-sustained:
     sdr: {noise_ratio: 0.1, sigma_init: 0.0, max_ratio: 0.2}
-  # A frozen layer could not make up for its rounding, or for its noise.
-  analog:
-    model: {init_args: {frozen_share: 0.0}}
-  rounding:
-    model: {init_args: {frozen_share: 0.0}}
   dropout:
     model: {init_args: {dropout: 0.5}}
   evolutional-dropout:

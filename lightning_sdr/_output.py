@@ -68,10 +68,26 @@ def check_free(path: Path, *, replace: Replace = False) -> None:
         raise _taken(path)
 
 
-def clear_leftovers(folder: Path) -> None:
-    """Remove what killed writers left. Only for a folder in which nobody else is writing."""
-    for path in list(folder.rglob(".*.partial")):
-        _remove(path)
+@contextmanager
+def occupying(folder: Path) -> Iterator[None]:
+    """Keep other processes out of `folder`. The system frees the lock of one that is killed."""
+    from filelock import FileLock, Timeout  # Not needed for --help.
+
+    lock = FileLock(folder / ".lock", timeout=0)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise RefusalError(f"Another process is training in {folder}; wait or stop it.") from None
+    except PermissionError as error:
+        raise RefusalError(f"Cannot write to {folder}: {error.strerror}.") from None
+    try:
+        for leftover in list(folder.rglob(".*.partial")):  # Of writers that were killed.
+            _remove(leftover)
+        yield
+    finally:
+        with suppress(OSError):  # Windows cannot remove a file that is open.
+            Path(lock.lock_file).unlink()
+        lock.release()
 
 
 @contextmanager

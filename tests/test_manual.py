@@ -8,8 +8,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from lightning_sdr import WeightNoiseCallback, experiments
+from lightning_sdr import WeightNoiseCallback
 from lightning_sdr.cli import main
+from lightning_sdr.experiments import comparison
 from lightning_sdr.experiments.plan.planning import make_plan
 from tests import manual_support
 from tests.callbacks.sdr_support import Probe, fit, standstill
@@ -73,12 +74,12 @@ def test_the_commands_run_or_if_they_need_a_download_are_planned(
         else:
             with monkeypatch.context() as patch:
                 patch.setattr(shutil, "which", lambda command: command)  # Slurm's.
-                patch.setattr(experiments, "compare", plan_only)
+                patch.setattr(comparison, "carry_out", plan_only)
                 main(arguments)
 
 
-def plan_only(config, **options):
-    assert len(make_plan({"config": config, **options}).arms) > 1
+def plan_only(given, command):
+    assert len(make_plan(given).arms) > 1
 
 
 def test_the_readers_own_configs_train(readers_project, capsys):

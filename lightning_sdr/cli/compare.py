@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from difflib import get_close_matches
 from typing import Any
 
-from lightning_sdr import experiments
 from lightning_sdr._errors import RefusalError
 from lightning_sdr.experiments.options import FILE_KEYS, FLAGS, SWITCHES, Options
 
 # How argparse reads the options that are neither one word of text nor a switch.
 _READING: dict[str, dict[str, Any]] = {
     "arms": {"nargs": "+", "metavar": "NAME"},
+    "resume": {"metavar": "FOLDER"},
     "mode": {"choices": ("min", "max")},
     "negligible": {"type": float, "metavar": "SIZE"},
     "grid": {"nargs": "+", "action": "extend", "metavar": "KEY=A,B"},
@@ -46,6 +46,9 @@ def _parser() -> argparse.ArgumentParser:
         parser.add_argument(
             f"--{name}", help=about.get(name, "") + default, **_READING.get(name, {})
         )
+    parser.add_argument(
+        "--print_config", action="store_true", help="Print the complete config, and train nothing."
+    )
     return parser
 
 
@@ -62,6 +65,12 @@ def _value(text: str) -> Any:
     from lightning_sdr.recipes.files import parse_config  # Not needed for --help.
 
     return parse_config(f"value: {text}")["value"]
+
+
+def _arms(words: list[str]) -> Any:
+    if words[0].lstrip().startswith("{"):
+        return _value(" ".join(words))
+    return [name for names in words for name in names.split(",") if name]
 
 
 def _grid(entries: list[str]) -> dict[str, Any]:
@@ -86,7 +95,7 @@ def _slurm(entries: list[str]) -> dict[str, Any]:
 def _refuse_misspelt_options(words: list[str]) -> None:
     """The configs' parser gets these words next, and could suggest only its own options."""
     for flag in (word.partition("=")[0] for word in words if word.startswith("--")):
-        near = get_close_matches(flag[2:], FLAGS, 1, 0.8)
+        near = get_close_matches(flag[2:], [*FLAGS, "print_config"], 1, 0.8)
         if near and "." not in flag and flag != "--model":  # It is close to --mode.
             raise RefusalError(f"{flag} is not an option; did you mean --{near[0]}?")
 
@@ -100,9 +109,17 @@ def main(argv: Sequence[str]) -> None:
     options = vars(parsed)
     if len(options.get("seeds", ())) == 1:
         options["seeds"] = options["seeds"][0]
-    if "arms" in options:
-        options["arms"] = [name for names in options["arms"] for name in names.split(",") if name]
-    for name, read in (("grid", _grid), ("slurm", _slurm)):
+    for name, read in (("arms", _arms), ("grid", _grid), ("slurm", _slurm)):
         if name in options:
             options[name] = read(options[name])
-    experiments.compare(["--config" if word == "-c" else word for word in config], **options)
+    options["config"] = ["--config" if word == "-c" else word for word in config]
+    # Imported only now, so that --help need not wait for torch.
+    if options.pop("print_config", False):
+        from lightning_sdr.experiments.plan.configs import complete_config
+        from lightning_sdr.recipes.files import dump_config
+
+        print(dump_config(complete_config(options)), end="")
+    else:
+        from lightning_sdr.experiments.comparison import carry_out
+
+        carry_out(options, ["lightning-sdr", "compare", *argv])

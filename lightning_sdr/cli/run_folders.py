@@ -1,15 +1,13 @@
 """One folder a run, never shared with another run or another process."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from itertools import count
 from pathlib import Path
 
-from filelock import FileLock, Timeout
 from lightning.pytorch.utilities import rank_zero_only
 
 from lightning_sdr._errors import RefusalError
-from lightning_sdr._output import clear_leftovers, write_text
+from lightning_sdr._output import occupying, write_text
 from lightning_sdr.recipes import resolve
 from lightning_sdr.recipes.files import FORMAT_VERSION, Config, dump_config, read_config
 
@@ -67,23 +65,5 @@ def write_config(config: Config, folder: Path) -> None:
         write_text(folder / CONFIG_FILE, dump_config(config))
 
 
-@contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """Keep other processes out. The system frees the lock of one that is killed."""
-    if not is_writer():
-        yield
-        return
-    lock = FileLock(folder / ".lock", timeout=0)
-    try:
-        lock.acquire()
-    except Timeout:
-        raise RefusalError(f"Another process is training in {folder}; wait or stop it.") from None
-    except PermissionError as error:
-        raise RefusalError(f"Cannot write to {folder}: {error.strerror}.") from None
-    try:
-        clear_leftovers(folder)
-        yield
-    finally:
-        with suppress(OSError):  # Windows cannot remove a file that is open.
-            Path(lock.lock_file).unlink()
-        lock.release()
+def locked(folder: Path) -> AbstractContextManager[None]:
+    return occupying(folder) if is_writer() else nullcontext()

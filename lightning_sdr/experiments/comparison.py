@@ -1,25 +1,26 @@
 """`compare`: plan, run, judge, report."""
 
 import inspect
-from collections.abc import Callable
-from dataclasses import dataclass
+import shlex
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, ParamSpec
 
-from filelock import FileLock
 from rich.console import Console
 
 from lightning_sdr._output import write_text
 from lightning_sdr.experiments.judge.results import judge_study
-from lightning_sdr.experiments.options import FILE_KEYS, Options
-from lightning_sdr.experiments.plan.identity import noting_logs
+from lightning_sdr.experiments.options import Options, Settings
 from lightning_sdr.experiments.plan.planning import make_plan
-from lightning_sdr.experiments.records import RESULTS
+from lightning_sdr.experiments.records import RESULTS, Results
 from lightning_sdr.experiments.report import page
 from lightning_sdr.experiments.report.text import advice_text, print_results, results_csv
+from lightning_sdr.experiments.run.folder import comparison_folder, set_aside
 from lightning_sdr.experiments.run.study import Study
 from lightning_sdr.experiments.run.tasks import plain_lightning
-from lightning_sdr.experiments.run_spec import digest
 
 _P = ParamSpec("_P")
 
@@ -45,29 +46,38 @@ class Comparison:
         }
 
 
-def _directory(study: Study) -> Path:
-    # Whatever changes the results changes their folder, so none are ever overwritten.
-    settings = study.plan.settings
-    arms = [[name, *(arm.run.key for arm in tried)] for name, tried in study.plan.arms.items()]
-    asked = [getattr(settings, key) for key in FILE_KEYS]
-    inputs = [run.inputs for arm in study.chosen.values() for run in study.runs(arm.run)]
-    return settings.output / f"{settings.name}-{digest([arms, asked, inputs])[:8]}"
+def _how_to_resume(command: Sequence[str] | None, settings: Settings, folder: Path) -> str:
+    if command is None:
+        return f"call compare again with resume={str(folder)!r}"
+    return f"run: {shlex.join([*command, *([] if settings.resume else ['--resume', str(folder)])])}"
 
 
-def _compare(given: dict[str, Any]) -> Comparison:
-    with noting_logs():
-        with plain_lightning():
-            plan = make_plan(given)
-        study = Study(plan)
-        study.carry_out()
-    results, directory = judge_study(study), _directory(study)
-    # The three files then come from one comparison, though two may end at once.
-    with FileLock(plan.settings.output / "runs" / "lock"):
-        RESULTS.write(directory / "results.json", results)
-        write_text(directory / "results.csv", results_csv(results), replace=True)
-        write_text(directory / "report.html", page.comparison_page(results), replace=True)
-    print_results(results, directory / "report.html", Console(quiet=plan.settings.quiet))
-    return Comparison(directory, RESULTS.contents(results), advice_text(results))
+def _write_reports(results: Results, folder: Path) -> None:
+    path = folder / "results.json"
+    if path.exists() and path.read_bytes() != RESULTS.text(results).encode():
+        set_aside(path)
+    RESULTS.write(path, results)
+    write_text(folder / "results.csv", results_csv(results), replace=True)
+    write_text(folder / "report.html", page.comparison_page(results), replace=True)
+
+
+def carry_out(given: dict[str, Any], command: Sequence[str] | None = None) -> Comparison:
+    """Compare with the `given` options, which came from that `command` if from any."""
+    with plain_lightning():
+        plan = make_plan(given)
+    settings = plan.settings
+    resuming = partial(_how_to_resume, command, settings)
+
+    def interrupted(folder: Path) -> None:
+        print(f"The finished work is kept. To go on, {resuming(folder)}", file=sys.stderr)
+
+    with comparison_folder(settings, interrupted) as folder:
+        study = Study(replace(plan, settings=replace(settings, output=folder)))
+        # A process that is killed outright has no chance to say it.
+        study.carry_out(f"If this is cut short, {resuming(folder)}")
+        _write_reports(results := judge_study(study), folder)
+    print_results(results, folder / "report.html", Console(quiet=settings.quiet))
+    return Comparison(folder, RESULTS.contents(results), advice_text(results))
 
 
 def _taking(options: Callable[_P, Options]) -> Callable[_P, Comparison]:
@@ -75,7 +85,7 @@ def _taking(options: Callable[_P, Options]) -> Callable[_P, Comparison]:
     signature = inspect.signature(options).replace(return_annotation=Comparison)
 
     def compare(*args: _P.args, **kwargs: _P.kwargs) -> Comparison:
-        return _compare(signature.bind(*args, **kwargs).arguments)
+        return carry_out(signature.bind(*args, **kwargs).arguments)
 
     compare.__doc__ = options.__doc__
     compare.__qualname__ = compare.__name__

@@ -24,9 +24,9 @@ class Options:
         model: In place of a config: makes your LightningModule, once a run, after seeding.
         data: Makes your LightningDataModule, or a (train, val, test) tuple of loaders.
         trainer: The Trainer's arguments.
-        arms: Overlays to set beside the control (a+b stacks two), or a mapping from each arm's
+        arms: Overlays to set beside the baseline (a+b stacks two), or a mapping from each arm's
             name to its overlays, overrides and callbacks.
-        baseline: The arm to judge against; by default the first. Changing it trains nothing.
+        baseline: The arm to judge against; by default the first.
         metric: The main metric, without its val/ or test/.
         mode: min or max: which way is better, if the name does not tell.
         negligible: The largest difference in the metric that does not matter; by default a
@@ -46,9 +46,11 @@ class Options:
         validation_only: Judge on validation data, and never read test data.
         pretrained: Whether the model starts from trained weights; by default, whether most of
             them come out equal under two seeds.
-        keep_weights: Store each run's weights, so that new scores need no run.
-        name: Names the results' folder; by default the configs' names.
-        output: The folder for runs and results.
+        keep_weights: Store each run's weights, so that a resume can add scores without training.
+        name: Names the comparison's folder; by default the configs' names.
+        output: The folder in which each comparison gets a new folder of its own.
+        resume: An earlier comparison's folder, in which only the runs that it lacks are trained.
+            A run is known by its settings, arm and seed, so you vouch for the code and the data.
         jobs: Runs at once, each in a process on one device; by default one for each GPU.
         threads: CPU threads for each run; by default OMP_NUM_THREADS, or 1. At one value, CPU
             scores are the same however the runs are spread.
@@ -80,6 +82,7 @@ class Options:
     keep_weights: bool = True
     name: str | None = None
     output: str | os.PathLike[str] = "comparisons"
+    resume: str | os.PathLike[str] | None = None
     jobs: int | None = None
     threads: int | None = None
     slurm: bool | Mapping[str, Any] = False
@@ -90,7 +93,8 @@ class Options:
 class Settings(Options):
     """The options once they are checked and filled in, and what follows from them.
 
-    `jobs` of 0 leaves the number to Slurm, and `slurm` is empty for runs on this machine.
+    `jobs` of 0 leaves the number to Slurm, and `slurm` is empty for runs on this machine. Once
+    the comparison has its own folder, that is `output`.
     """
 
     name: str = ""
@@ -98,6 +102,7 @@ class Settings(Options):
     mode: Mode = "max"
     seeds: Sequence[int] = ()
     output: Path = Path()
+    resume: Path | None = None
     jobs: int = 0
     threads: int = 1
     slurm: Mapping[str, Any] = field(default_factory=dict)

@@ -1,4 +1,4 @@
-"""What is stored: a fit's history.json, a run's run.json and a comparison's results.json."""
+"""What is stored: a fit's history, and a comparison's mark, its runs and its results."""
 
 from typing import Annotated, Literal
 
@@ -9,7 +9,7 @@ from lightning_sdr.experiments.metrics import Mode
 from lightning_sdr.experiments.options import RoundingGrid
 from lightning_sdr.experiments.stored import Format, Json
 
-HISTORY_FILE = "history.json"
+HISTORY_FILE, COMPARISON_FILE = "history.json", "comparison.json"
 # Histograms of log10 σ share these bins. The first also takes everything smaller, zero included.
 LOG_SIGMA_LOW, LOG_SIGMA_HIGH, SIGMA_BINS = -12, 1, 65
 
@@ -45,6 +45,12 @@ class _Stored(Struct, frozen=True, omit_defaults=True):
     pass
 
 
+class Started(_Stored, frozen=True):
+    """Marks a folder as a comparison's, which can be resumed."""
+
+    name: str
+
+
 class Probe(_Stored, frozen=True):
     """One pass over a split. `weights` is "last", or a mode and a metric for the best by it."""
 
@@ -77,8 +83,6 @@ class FinishedRun(_Stored, frozen=True):
     has_batch_norm: bool = True
     seconds: Number = 0.0
     scores: list[Score] = []
-    # The stamp of each file and folder that it read, by path.
-    inputs: dict[str, str] = {}
 
     def applicable(self, probe: Probe) -> Probe:
         """Without BatchNorm there is nothing to refresh, and the plain pass serves."""
@@ -257,6 +261,7 @@ def _reword_training_loss(results: Results) -> Results:
 
 
 HISTORY = Format("lightning-sdr history", 1, History, "restore it, or fit again")
+COMPARISON = Format("lightning-sdr comparison", 1, Started, "compare again without resume")
 RUN = Format("lightning-sdr run", 3, FinishedRun, "delete its folder, and that run trains again")
 RESULTS = Format(
     "lightning-sdr results",

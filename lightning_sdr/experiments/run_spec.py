@@ -2,21 +2,20 @@
 
 import hashlib
 import json
-import sys
 from collections.abc import Callable, Sequence
 from copy import deepcopy
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
 
 from lightning.pytorch import Callback, LightningDataModule, LightningModule, seed_everything
 
-from lightning_sdr import EvolutionalDropoutCallback, WeightNoiseCallback
+from lightning_sdr import EvolutionalDropoutCallback, Rounding, WeightNoiseCallback
 from lightning_sdr._errors import RefusalError
-from lightning_sdr.experiments.options import RoundingGrid, Settings
+from lightning_sdr.experiments.options import Settings
 from lightning_sdr.experiments.records import Unit
 from lightning_sdr.experiments.stored import Json
-from lightning_sdr.recipes import Run, build
+from lightning_sdr.recipes.building import Run, make_trainer
 
 NOISE_CALLBACKS = (WeightNoiseCallback, EvolutionalDropoutCallback)
 _LOADERS = ("train_dataloader", "val_dataloader", "test_dataloader")
@@ -34,8 +33,6 @@ TRAINER_OPTIONS: Json = {
     "strategy": "auto",
 }
 _LIGHTNING_DEFAULT_EPOCHS = 1000
-# Raise this in a release that changes what any run learns or scores: stored runs then train again.
-REVISION = 4
 
 
 def digest(value: object) -> str:
@@ -59,35 +56,37 @@ def _as_data_module(made: Any) -> LightningDataModule:
 
 
 @dataclass(frozen=True)
-class Objects:
-    """The parts of a run that no config can hold. `trainer` holds arguments of the Trainer."""
-
-    model: Callable[[], Any] | None = None
-    data: Callable[[], Any] | None = None
-    callbacks: tuple[Any, ...] = ()
-    trainer: Json = field(default_factory=dict)
-    # The keyword arguments of each factory, under "model" and "data".
-    arguments: dict[str, Json] = field(default_factory=dict)
-    # What the config names in `__main__`, which another process cannot import.
-    definitions: Json = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
 class RunSpec:
-    """What decides a run's weights. `code` digests its classes and objects, which name `paths`."""
+    """One run: three factories, and the callbacks that its arm adds.
 
+    Attributes:
+        trainer: Makes the Trainer's arguments, with its other callbacks as a list.
+        config: The settings as plain data, for the key and the report. Nothing is built from it.
+        identity: Stands in the key for the arm, and for what shows of the user's objects.
+        seeds_itself: The model and the data are ours, and keep the batches the same in every arm.
+        shortened_to: A length in place of the Trainer's.
+    """
+
+    model: Callable[[], Any]
+    data: Callable[[], Any] | None
+    trainer: Callable[[], dict[str, Any]]
+    callbacks: Sequence[Any]
     config: Json
-    objects: Objects = field(default_factory=Objects)
-    code: str = ""
-    paths: list[str] = field(default_factory=list)
+    identity: str = ""
+    seeds_itself: bool = False
     dropout_off: bool = False
+    shortened_to: int | None = None
     seed: int = 0
 
     @cached_property
-    def key(self) -> str:
+    def settings_key(self) -> str:
         trainer = self.config["trainer"] | TRAINER_OPTIONS
         config = self.config | {"trainer": trainer, "seed_everything": None}
-        return digest([REVISION, config, self.code, self.dropout_off, self.seed])
+        return digest([config, self.dropout_off, self.shortened_to])
+
+    @property
+    def key(self) -> str:
+        return digest([self.settings_key, self.identity, self.seed])
 
     @property
     def unit(self) -> Unit:
@@ -95,38 +94,44 @@ class RunSpec:
 
     @property
     def length(self) -> int:
-        length: int = self.config["trainer"].get(f"max_{self.unit}") or 0
+        length: int = self.shortened_to or self.config["trainer"].get(f"max_{self.unit}") or 0
         return length if length > 0 else _LIGHTNING_DEFAULT_EPOCHS
+
+    @property
+    def rounding_grids(self) -> set[Any]:
+        """The grids that the `Rounding` rules among the callbacks train for."""
+        rules = [one.rule for one in self.callbacks if isinstance(one, WeightNoiseCallback)]
+        return {rule.grid for rule in rules if isinstance(rule, Rounding) and rule.bits}
 
     def seeded(self, seed: int) -> Self:
         return replace(self, seed=seed)
 
     def shortened(self, length: int) -> Self:
-        trainer = self.config["trainer"] | {f"max_{self.unit}": length}
-        return replace(self, config=self.config | {"trainer": trainer})
+        return replace(self, shortened_to=length)
 
-    def build(self, callbacks: Sequence[Callback] = (), **trainer_options: Any) -> Run:
-        """Seed, and call each factory or constructor once."""
-        objects = self.objects
-        for name, definition in objects.definitions.items():
-            setattr(sys.modules["__main__"], name, definition)
-        options = deepcopy(objects.trainer) | TRAINER_OPTIONS | trainer_options
-        callbacks = [*deepcopy(objects.callbacks), *callbacks]
-        config = self.config
-        if config.get("weight_noise"):  # Every arm is validated and tuned at its exact weights.
-            config = config | {"weight_noise": config["weight_noise"] | {"evaluate_rounded": False}}
-        built = build(config, seed=self.seed, callbacks=callbacks, **options)
-        if objects.model is None:
-            return built
+    def make_model(self) -> LightningModule:
         seed_everything(self.seed, workers=True, verbose=False)
-        model = objects.model(**objects.arguments.get("model", {}))
-        if not isinstance(model, LightningModule):
+        if not isinstance(model := self.model(), LightningModule):
             raise RefusalError(
                 "The model factory must return a lightning.pytorch.LightningModule, got "
                 f"{type(model).__module__}.{type(model).__name__}."
             )
-        data = objects.data and _as_data_module(objects.data(**objects.arguments.get("data", {})))
-        return Run(built.trainer, model, data)
+        return model
+
+    def build(self, callbacks: Sequence[Callback] = (), **trainer_options: Any) -> Run:
+        """Seed, and call each factory once."""
+        seed_everything(self.seed, workers=True, verbose=False)
+        options = self.trainer() | TRAINER_OPTIONS | trainer_options
+        if self.shortened_to:
+            options[f"max_{self.unit}"] = self.shortened_to
+        own = deepcopy(self.callbacks)
+        for callback in own:
+            if isinstance(callback, WeightNoiseCallback):
+                # Every arm is validated at its exact weights, and each score rounds for itself.
+                callback._step.rounds_evaluation = False
+        trainer = make_trainer(options | {"callbacks": [*own, *options["callbacks"], *callbacks]})
+        model = self.make_model()
+        return Run(trainer, model, None if self.data is None else _as_data_module(self.data()))
 
 
 @dataclass(frozen=True)
@@ -134,19 +139,17 @@ class Arm:
     """One way to train, at one point of the arm's grid.
 
     Attributes:
-        flags: The arguments with which `fit` gets the run's config.
         changes: The values that differ from the shared config's, by dotted key.
-        callbacks: Those that the arm adds to the Trainer's, as objects or a config's entries.
-        rounding_grids: What its `Rounding` rules round to.
+        flags: The arguments with which `fit` trains it, if it can.
+        objects: Those in its changes that no config could hold.
     """
 
     name: str
     point: Json
     run: RunSpec
-    flags: list[str]
     changes: Json
-    callbacks: list[Any]
-    rounding_grids: set[RoundingGrid]
+    flags: list[str] | None
+    objects: list[Any]
 
 
 @dataclass(frozen=True)

@@ -52,8 +52,11 @@ class Format(Generic[_Record]):
         fields: Json = msgspec.json.decode(msgspec.json.encode(record))
         return {"format": self.name, "version": self.version} | fields
 
+    def text(self, record: _Record) -> str:
+        return _lines(self.contents(record), 2) + "\n"
+
     def write(self, path: Path, record: _Record) -> None:
-        write_text(path, _lines(self.contents(record), 2) + "\n", replace=True)
+        write_text(path, self.text(record), replace=True)
 
     def read(self, path: Path) -> _Record:
         try:

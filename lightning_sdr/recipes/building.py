@@ -1,12 +1,12 @@
 """From a resolved config to a Trainer, a model and its data."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
 from pkgutil import resolve_name
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 from jsonargparse import Namespace
 from lightning.fabric.utilities.exceptions import MisconfigurationException
@@ -47,44 +47,77 @@ def build(
     **trainer_options: Any,
 ) -> Run:
     """Seed, then make what `config` describes. `trainer_options` replace the config's own."""
-    settings = {key: value for key, value in deepcopy(config).items() if value is not None}
-    settings.pop("format_version", None)
-    for option in trainer_options:
-        settings.get("trainer", {}).pop(option, None)
-    if "start_from" in settings:
-        raise RefusalError("start_from is for fit alone; leave it out, or add --start_from null.")
-    with parsing(settings) as parser:
-        parsed = parser.parse_object(deepcopy(settings))
-    seed = parsed["seed_everything"] if seed is None else seed
+    seed = config.get("seed_everything", 0) if seed is None else seed
     if seed is not False:
         check_integer("seed_everything", seed, 0, 2**32 - 1)
         seed_everything(seed, workers=True, verbose=False)
-    made = instantiate(parsed, partial(_instantiate, settings))
+    check_buildable(config)
+    options = trainer_arguments(config, without=trainer_options) | trainer_options
+    model, data = build_model(config), build_part(config, "data")
+    options["callbacks"] = [*method_callbacks(config), *options["callbacks"], *callbacks]
+    return Run(make_trainer(options), model, data)
 
-    model = made["model"]
-    if "optimizer" in settings:
+
+def check_buildable(config: Config) -> None:
+    if config.get("start_from"):
+        raise RefusalError("start_from is for fit alone; leave it out, or add --start_from null.")
+    if config.get("lr_scheduler") and not config.get("optimizer"):
+        raise RefusalError("lr_scheduler needs an optimizer key beside it.")
+
+
+def _made(config: Config, *keys: str) -> Namespace:
+    """Make the objects under those of `keys` that are set, and no others."""
+    settings = {key: config[key] for key in keys if config.get(key) is not None}
+    if not settings:
+        return Namespace()
+    with parsing() as parser:
+        parsed = parser.parse_object(deepcopy(settings))
+    wanted = Namespace({key: parsed[key] for key in settings})
+    return instantiate(wanted, partial(_instantiate, settings), instantiate_groups=False)
+
+
+def build_part(config: Config, key: Literal["model", "data"]) -> Any:
+    """Make the model or the data alone, which needs none of the run's devices."""
+    return _made(config, key).get(key)
+
+
+def build_model(config: Config) -> LightningModule:
+    """Make the model, with the config's optimiser in place of its own if there is one."""
+    made = _made(config, "model", "optimizer", "lr_scheduler")
+    model: Any = made["model"]
+    if "optimizer" in made:
         model.configure_optimizers = partial(
             _configure_optimizers, model, made["optimizer"], made.get("lr_scheduler")
         )
-    elif "lr_scheduler" in settings:
-        raise RefusalError("lr_scheduler needs an optimizer key beside it.")
+    return cast(LightningModule, model)
 
-    methods = [method(**vars(made[key])) for key, method in METHODS.items() if key in settings]
-    options = vars(made["trainer"]) | trainer_options
-    check_integer("trainer.accumulate_grad_batches", options["accumulate_grad_batches"], 1)
-    if options["check_val_every_n_epoch"] is not None:
-        check_integer("trainer.check_val_every_n_epoch", options["check_val_every_n_epoch"], 1)
-    if str(options["devices"]).isdecimal():
+
+def method_callbacks(config: Config) -> list[Callback]:
+    made = _made(config, *METHODS)
+    return [method(**vars(made[key])) for key, method in METHODS.items() if key in made]
+
+
+def trainer_arguments(config: Config, without: Collection[str] = ()) -> dict[str, Any]:
+    """Make the Trainer's arguments, with its callbacks as a list."""
+    section = {key: value for key, value in config.get("trainer", {}).items() if key not in without}
+    options: dict[str, Any] = vars(_made({"trainer": section}, "trainer")["trainer"])
+    callbacks = options["callbacks"] or []
+    return options | {"callbacks": callbacks if isinstance(callbacks, list) else [callbacks]}
+
+
+def make_trainer(options: dict[str, Any]) -> Trainer:
+    for key in ("accumulate_grad_batches", "check_val_every_n_epoch"):
+        if options.get(key) is not None:
+            check_integer(f"trainer.{key}", options[key], 1)
+    if str(options.get("devices")).isdecimal():
         check_integer("trainer.devices", int(options["devices"]), 1, _MAX_DEVICES)
-    configured = options.pop("callbacks") or []
-    configured = configured if isinstance(configured, list) else [configured]
     try:
-        trainer = Trainer(callbacks=[*methods, *configured, *callbacks], **options)
+        trainer = Trainer(**options)
     except (MisconfigurationException, ValueError) as error:
         raise RefusalError(f"trainer: {' '.join(str(error).split())}") from None
     if type(trainer.strategy.checkpoint_io) is TorchCheckpointIO:
         trainer.strategy.checkpoint_io = AtomicCheckpointIO()
-    return Run(trainer, model, made.get("data"))
+    return trainer
 
 
 @contextmanager
@@ -110,13 +143,6 @@ def _watch(hook: Callable[..., None], stopper: EarlyStopping, trainer: Trainer, 
         if stopper.monitor in trainer.callback_metrics:
             raise
         raise RefusalError(str(error)) from None
-
-
-def build_part(config: Config, key: Literal["model", "data"]) -> Any:
-    """Make the model or the data alone, which needs none of the run's devices."""
-    with parsing({key: config[key]}) as parser:
-        parsed = parser.parse_object({key: deepcopy(config[key])})
-    return instantiate(Namespace({key: parsed[key]}), instantiate_groups=False)[key]
 
 
 def _instantiate(settings: Config, cls: type, /, *args: Any, **kwargs: Any) -> Any:

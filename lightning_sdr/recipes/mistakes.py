@@ -32,12 +32,13 @@ _WRONG_TYPE = re.compile(r"Expected a (?:<class '(?:.*\.)?(\w+)'>|typing.Literal
 def in_one_line(report: str, parser: ArgumentParser) -> str:
     """Return what `parser` found wrong. An error in a user's module is raised instead."""
     # The parser kept only the text of such an error, and the user needs its traceback.
-    for module in filter(None, (path.rpartition(".")[0] for path in _CLASS_PATH.findall(report))):
+    for path in {path for path in _CLASS_PATH.findall(report) if "." in path}:
         try:
-            import_module(module)
+            import_module(module := path.rpartition(".")[0])
         except ModuleNotFoundError as error:
             if not f"{module}.".startswith(f"{error.name}."):
                 raise
+            report = report.replace(str(error), f"{error}, so {path} cannot be imported", 1)
     if unknown := _UNKNOWN.match(report):
         key = ".".join(filter(None, unknown.groups()))
         options = [action.dest for action in parser._actions]

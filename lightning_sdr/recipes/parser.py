@@ -2,7 +2,7 @@
 
 import sys
 from argparse import ArgumentError
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, reduce
 from operator import call, or_
@@ -21,7 +21,6 @@ from lightning_sdr.callbacks.evolutional_dropout import EvolutionalDropoutCallba
 from lightning_sdr.callbacks.stochastic_delta_rule import StochasticDeltaRule
 from lightning_sdr.callbacks.weight_noise import WeightNoiseCallback
 from lightning_sdr.noise.rules.base import NoiseRule
-from lightning_sdr.recipes.files import Config
 from lightning_sdr.recipes.mistakes import in_one_line
 
 METHODS = {
@@ -83,12 +82,8 @@ def _parser() -> LightningArgumentParser:
 
 
 @contextmanager
-def parsing(given: Sequence[str] | Config) -> Iterator[LightningArgumentParser]:
-    """Yield the parser, with the working directory importable and its errors made short.
-
-    Args:
-        given: The arguments or the config that the block parses.
-    """
+def parsing() -> Iterator[LightningArgumentParser]:
+    """Yield the parser, with the working directory importable and its errors made short."""
     if str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))
     try:

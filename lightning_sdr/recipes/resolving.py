@@ -11,7 +11,7 @@ from lightning_sdr._errors import RefusalError
 from lightning_sdr.data.card import DataCard
 from lightning_sdr.recipes.files import FORMAT_VERSION, Config
 from lightning_sdr.recipes.parser import instantiate, parsing
-from lightning_sdr.recipes.stacking import METHOD_KEYS, NO_RULE, Stack, is_ours, is_pretrained
+from lightning_sdr.recipes.stacking import METHOD_KEYS, NO_RULE, Stack, is_ours
 
 _SET_BY_DATA = ("num_classes", "in_channels", "image_size")
 
@@ -23,28 +23,11 @@ def resolve(args: Sequence[str], *, allow_missing: bool = False, read_data: bool
     Without `read_data`, the model is not sized for the data, as a checkpoint's card will size it.
     """
     stack = Stack(args)
-    with parsing(stack.parser_args()) as parser:
-        parsed = parser.parse_args(stack.parser_args())
-        dumped = yaml.safe_load(
-            parser.dump(parsed, format="yaml", skip_unset=False, skip_validation=True)
-        )
-    config: Config = {"format_version": FORMAT_VERSION} | dumped
+    config, parsed = _parse(stack)
     if not config.get("model"):
         raise RefusalError(
             "No model was given; name a recipe (--config quickstart) or a class (--model my.Net)."
         )
-    config.setdefault("data", None)
-    for key in METHOD_KEYS:
-        if key not in stack.methods:
-            config[key] = None
-    if config["weight_noise"] and not config["weight_noise"].get("rule"):
-        raise RefusalError(NO_RULE)
-    for key in ("ckpt_path", "start_from", "optimizer", "lr_scheduler", "weight_noise"):
-        if config.get(key) is None:
-            config.pop(key, None)
-    if config["seed_everything"] is True:
-        config["seed_everything"] = 0  # What Lightning picks, written down.
-
     missing = sorted(OmegaConf.missing_keys(config))
     if missing and not allow_missing:
         flag = missing[0].replace(".init_args", "")
@@ -60,6 +43,39 @@ def resolve(args: Sequence[str], *, allow_missing: bool = False, read_data: bool
                 if not allow_missing:
                     raise
     return config
+
+
+def resolve_methods(args: Sequence[str]) -> Config:
+    """Return the settings of the methods that `args` switch on, for a model in no config."""
+    stack = Stack(args)
+    if others := sorted(stack.keys - set(METHOD_KEYS)):
+        raise RefusalError(
+            f"{' + '.join(stack.names) or 'An arm'} sets {others[0]}, but beside factories a "
+            f"config can set only {', '.join(METHOD_KEYS)}."
+        )
+    config, _ = _parse(stack)
+    return {key: config[key] for key in stack.methods}
+
+
+def _parse(stack: Stack) -> tuple[Config, Namespace]:
+    with parsing() as parser:
+        parsed = parser.parse_args(stack.parser_args())
+        dumped = yaml.safe_load(
+            parser.dump(parsed, format="yaml", skip_unset=False, skip_validation=True)
+        )
+    config: Config = {"format_version": FORMAT_VERSION} | dumped
+    config.setdefault("data", None)
+    for key in METHOD_KEYS:
+        if key not in stack.methods:
+            config[key] = None
+    if config["weight_noise"] and not config["weight_noise"].get("rule"):
+        raise RefusalError(NO_RULE)
+    for key in ("ckpt_path", "start_from", "optimizer", "lr_scheduler", "weight_noise"):
+        if config.get(key) is None:
+            config.pop(key, None)
+    if config["seed_everything"] is True:
+        config["seed_everything"] = 0  # What Lightning picks, written down.
+    return config, parsed
 
 
 def for_checkpoint(config: Config, card: DataCard | None) -> Config:
@@ -88,7 +104,7 @@ def _share_backbone(config: Config, parsed: Namespace, stack: Stack) -> None:
 def _reach_frozen_layers(config: Config, stack: Stack) -> None:
     """A backbone's frozen layers are rounded, or run on analog hardware, like the others."""
     noise = config.get("weight_noise")
-    if noise and is_pretrained(config["model"]["class_path"]):
+    if noise and "frozen_share" in config["model"].get("init_args", {}):
         for_hardware = noise["rule"]["class_path"].endswith((".Rounding", ".AnalogNoise"))
         noise["frozen"] |= for_hardware and "--weight_noise.frozen" not in stack.stated
 

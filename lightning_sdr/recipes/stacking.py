@@ -19,6 +19,7 @@ METHOD_KEYS = {
     "evolutional_dropout": "evolutional-dropout",
     "weight_noise": "rounding",
 }
+_SUBCOMMANDS = ("fit", "validate", "test", "predict")
 _RULE_OVERLAYS = ("rounding", "analog")
 NO_RULE = "weight_noise needs a rule first: --config rounding, or --weight_noise.rule CLASS."
 _OTHER_CADENCE = {"updates_per_epoch": "every_n_steps", "every_n_steps": "updates_per_epoch"}
@@ -42,11 +43,6 @@ def is_ours(class_path: str | None) -> bool:
     return str(class_path).startswith("lightning_sdr.")
 
 
-def is_pretrained(class_path: Any) -> bool:
-    module, _, name = str(class_path).rpartition(".")
-    return name == "LitPretrained" and (not module or is_ours(module))
-
-
 class Stack:
     """Command-line arguments, with each `--config` read and each overlay expanded."""
 
@@ -62,8 +58,10 @@ class Stack:
         self.short_flags = {flag.replace(".init_args", "") for flag, _ in flags}
         # Those, and the flags that the methods' settings in configs stand for.
         self.stated = set(self.short_flags)
+        # The keys at the top of the configs and flags.
+        self.keys: set[str] = set()
         self._common: list[str] = []
-        self._model: str | None = None
+        self._classes: dict[str, str] = {}
         self._recipe: str | None = None
         self._overlays: list[str] = []
         for flag, value in flags:
@@ -71,6 +69,10 @@ class Stack:
                 self._add_config(value)
             else:
                 self._add_flag(flag, value)
+
+    @property
+    def _model(self) -> str | None:
+        return self._classes.get("model")
 
     def parser_args(self) -> list[str]:
         return self._common + [arg for args in self.methods.values() for arg in args]
@@ -151,7 +153,13 @@ class Stack:
         )
 
     def _add_mapping(self, config: Config, source: str) -> None:
-        self._note_model(model_class(config) or self._model)
+        # A LightningCLI with subcommands may have its settings under their names.
+        sections = {key: config.pop(key, None) for key in _SUBCOMMANDS}
+        for key in ("model", "data"):
+            section = config.get(key)
+            self._note_class(
+                key, section.get("class_path") if isinstance(section, dict) else section
+            )
         for key, merged in self.extras.items():
             merged.update(_mapping(config.pop(key, None), key, source))
         for key in METHOD_KEYS:
@@ -168,13 +176,21 @@ class Stack:
                 if "init_args" in section:
                     config[key]["init_args"] = _mapping(section["init_args"], "init_args", source)
         if config:
+            self.keys |= config.keys()
             self._common.append(f"--config={dump_config(config)}")
+        if sections["fit"]:
+            self._add_mapping(_mapping(sections["fit"], "fit", source), source)
 
-    def _note_model(self, class_path: str | None) -> None:
-        if is_pretrained(class_path) and not is_pretrained(self._model):
+    def _note_class(self, key: str, class_path: Any) -> None:
+        if not isinstance(class_path, str) or class_path == self._classes.get(key):
+            return
+        if key in self.keys and key not in self._classes:
+            # The parser needs a class before its arguments, which `LightningCLI(Net)` saves alone.
+            self._common.insert(0, f"--{key}={class_path}")
+        self._classes[key] = class_path
+        if key == "model" and re.fullmatch(r"(lightning_sdr\..*)?LitPretrained", class_path):
             # Wherever it is named, as in a saved config, it needs the values for trained weights.
             self.extras["overlays"] |= read_config(packaged_paths()[PRETRAINED])["overlays"]
-        self._model = class_path
 
     def _add_method(self, key: str, settings: Any, source: str) -> None:
         if settings is None or settings is False:
@@ -198,8 +214,9 @@ class Stack:
         if value is None and option and not option.endswith("help"):
             raise RefusalError(f"{flag} needs a value.")
         if key not in METHOD_KEYS:
-            if flag in ("--model", "--model.class_path"):
-                self._note_model(value)
+            if key in ("model", "data") and option in ("", "class_path"):
+                self._note_class(key, _class_in(value))
+            self.keys.add(key)
             self._common.append(argument)
         elif not option:
             if value is None:
@@ -218,6 +235,11 @@ class Stack:
             if option in _OTHER_CADENCE and value != "null" and other not in self.short_flags:
                 args.append(f"{other}=null")
             args.append(argument)
+
+
+def _class_in(value: str | None) -> Any:
+    """A flag for the model or the data holds a class's path, or a mapping that may name one."""
+    return parse_config(value).get("class_path") if str(value).startswith("{") and value else value
 
 
 def _find(value: str) -> Path:

@@ -19,7 +19,7 @@ from lightning_sdr.recipes import build, resolve
 SEEDS, DRAWS = range(3), 5
 SPLITS = {"train": range(600), "val": range(600, 1200), "test": range(1200, 1797)}
 ARMS = {
-    "plain": "",
+    "plain": "--model.frozen_share 0.25",
     "plain, all layers": "--model.frozen_share 0",
     "analog, frozen": "--config analog --model.frozen_share 0.25",
     "analog, all layers": "--config analog --model.frozen_share 0",

@@ -1,5 +1,5 @@
 # Logistic regression on Ken Lang's 20 Newsgroups (sci.*, comp.* and misc.* against the rest).
-# docs/shallow-learning.md describes the two files.
+# docs/papers.md#logistic-regression describes the two files.
 compare:
   name: logistic-news20
   configs:

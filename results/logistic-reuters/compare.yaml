@@ -1,5 +1,5 @@
 # Logistic regression on Reuters-21578 R8 (earn against the rest).
-# docs/shallow-learning.md describes the two files.
+# docs/papers.md#logistic-regression describes the two files.
 compare:
   name: logistic-reuters
   configs:

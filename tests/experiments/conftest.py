@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 
 from lightning_sdr.experiments import compare
@@ -10,6 +12,8 @@ TASK = {
     "trainer.max_epochs": 3,
     "trainer.accelerator": "cpu",
 }
+# The folder of a test's first comparison.
+FIRST = Path("comparisons", "sums-1")
 
 
 @pytest.fixture
@@ -31,7 +35,13 @@ def with_objects(no_page, events):
     def run(**options):
         factories = {"model": lambda: own_code.Regressor(), "data": lambda: own_code.Sums()}
         trainer = {"max_epochs": 2, "accelerator": "cpu"} | options.pop("trainer", {})
-        defaults = {"metric": "mse", "seeds": 1, "arms": {"as is": []}, "quiet": True}
+        defaults = {
+            "metric": "mse",
+            "seeds": 1,
+            "arms": {"as is": []},
+            "quiet": True,
+            "name": "sums",
+        }
         return compare(trainer=trainer, **factories | defaults | options)
 
     return run
@@ -42,13 +52,19 @@ def regress(no_page, events):
     """Compare on the user's regression task, without spending time on the report."""
 
     def run(*changes, **options):
-        defaults = {"metric": "mse", "seeds": 1, "arms": {"none": []}, "quiet": True}
+        defaults = {
+            "metric": "mse",
+            "seeds": 1,
+            "arms": {"none": []},
+            "quiet": True,
+            "name": "sums",
+        }
         return compare([TASK, *changes], **defaults | options)
 
     return run
 
 
-NOISY_ARMS = {"none": {"model.rate": 0.0}, "noisy": ["dropout", "sdr"]}
+NOISY_ARMS = {"none": {"model.rate": 0.0}, "noisy": ["sdr"]}
 
 
 def learned(done):

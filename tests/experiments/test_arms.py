@@ -131,11 +131,20 @@ def test_the_rounding_arm_trains_the_same_layers_of_a_backbone_as_its_baseline()
     assert resolve(shlex.split(usage(arm))[2:]) == arm.run.config
 
 
+@pytest.mark.parametrize("overlay", ["rounding", "analog"])
+def test_an_overlay_for_hardware_leaves_the_model_as_it_is(overlay):
+    write_image_folder(Path())
+    config = ["pretrained", {"data.root": ".", "model.weights": False}]
+    (control,), (run,) = plan(config, arms=[overlay]).values()
+    assert run.config["model"] == control.config["model"]
+    assert model(run)["frozen_share"] == 0  # A frozen layer could not make up for its noise.
+
+
 def test_bits_are_scored_on_the_grid_that_the_users_own_rounding_trains_for():
     task = {"model": own_code.Regressor, "metric": "mse", "bits": [2]}
     old, new = (WeightNoiseCallback(Rounding(2, grid=grid)) for grid in ("torchao", "signed"))
     made = make_plan(task | {"trainer": {"callbacks": old}})
-    assert (made.settings.rounding_grid, made.arms["rounding"][0].rounding_grids) == (
+    assert (made.settings.rounding_grid, made.arms["rounding"][0].run.rounding_grids) == (
         "torchao",
         {"torchao"},
     )
@@ -151,10 +160,10 @@ def test_sdr_for_a_users_model_is_the_callback_with_its_defaults(task):
     assert "callbacks = [StochasticDeltaRule()]" in usage(arm)
 
 
-def test_sdr_is_the_overlay_for_a_recipe_or_where_the_users_config_defines_it():
-    for config in (["densenet40-cifar10"], [TASK, "{overlays: {sdr: {sdr: {beta: 0.3}}}}"]):
-        (arm,) = make_plan({"config": config, "arms": ["sdr"]}).arms["sdr"]
-        assert arm.flags[-2:] == ["--config", "sdr"]
+def test_sdr_takes_the_values_of_a_recipe_or_of_the_users_config():
+    own = [TASK, "{overlays: {sdr: {sdr: {max_ratio: 0.7}}}}"]
+    runs = [plan(config, arms=["sdr"])["sdr"][0] for config in ("densenet40-cifar10", own)]
+    assert [run.callbacks[0].max_ratio for run in runs] == [None, 0.7]
 
 
 @pytest.mark.parametrize("in_a_file", [True, False])
@@ -191,28 +200,35 @@ def test_an_arms_grid_multiplies_the_shared_one():
     assert tried == [(1, 0.1), (1, 0.2), (2, 0.1), (2, 0.2)]
 
 
-def test_a_users_dropout_stays_on_in_an_arm_that_sets_its_rate():
-    arms = plan(TASK, metric="mse", arms={"lr": {"model.lr": 1}, "light": {"model.rate": 0.1}})
-    assert [run.dropout_off for (run,) in arms.values()] == [True, False]
+@pytest.mark.parametrize(
+    "task",
+    [
+        {"config": TASK},
+        {"config": {"model": LitMLP, "data": DigitsDataModule, "model.dropout": 0.5}},
+        {"model": own_code.Regressor},
+    ],
+)
+def test_the_baseline_is_the_model_as_written_and_only_one_arm_loses_its_dropout(task):
+    made = make_plan(task | {"metric": "mse"})
+    assert list(made.arms) == ["as is", "no-dropout", "evolutional-dropout", "sdr", "sdr-sustained"]
+    assert [name for name, (arm,) in made.arms.items() if arm.run.dropout_off] == ["no-dropout"]
 
 
-def test_a_rate_that_another_layer_already_has_is_still_the_arms_own():
-    task = TASK | {"model": own_code.TwoRates}
-    arms = plan(task, metric="mse", arms={"none": [], "light": {"model.rate": 0.1}})
-    assert [run.dropout_off for (run,) in arms.values()] == [True, False]
+def test_a_model_without_dropout_gets_no_arm_that_is_about_dropout():
+    assert list(plan(TASK | {"model.rate": 0}, metric="mse")) == ["as is", "sdr", "sdr-sustained"]
 
 
-def test_a_shared_grid_over_a_users_rate_leaves_the_control_without_dropout():
-    arms = plan(TASK, metric="mse", arms=["dropout", "sdr"], grid={"model.rate": [0.1, 0.3]})
-    off = {name: [run.dropout_off for run in runs] for name, runs in arms.items()}
-    assert off == {"none": [True, True], "dropout": [False, False], "sdr": [True, True]}
+def test_a_users_model_keeps_its_own_rate_beside_a_dropout_overlay():
+    config = [TASK, "{overlays: {dropout: {model: {init_args: {rate: 0.7}}}}}"]
+    arms = plan(config, metric="mse", arms=["dropout"])
+    assert [run.make_model().dropout.p for (run,) in arms.values()] == [0.5, 0.7]
 
 
-def test_our_model_without_a_recipe_is_taken_as_written():
-    task = {"model": LitMLP, "data": DigitsDataModule, "model.dropout": 0.5}
-    off = {name: run.dropout_off for name, (run,) in plan(task).items()}
-    assert [name for name in off if not off[name]] == ["dropout", "evolutional-dropout"]
-    assert [name for name in off if off[name]] == ["none", "sdr", "sdr-sustained"]
+@pytest.mark.parametrize(
+    "asked", [{"arms": ["none", "sdr"]}, {"arms": ["sdr"], "baseline": "none"}]
+)
+def test_the_baseline_may_still_be_called_none(asked):
+    assert list(plan(TASK, metric="mse", **asked)) == ["none", "sdr"]
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,7 @@ def measure(done, split, condition="final"):
 
 
 def stored_model(done, **options):
-    folder = Path("comparisons/runs") / done.results["arms"][0]["runs"][0]
+    folder = done.directory / "runs" / done.results["arms"][0]["runs"][0]
     model = Regressor(**options).eval()
     model.load_state_dict(torch.load(folder / "weights.pt", weights_only=True)["last"])
     return model, json.loads((folder / "run.json").read_text())["history"]
@@ -39,11 +39,11 @@ def error_on_test_data(model):
 
 
 @pytest.mark.slow
-def test_default_arms_share_weights_and_batches_and_only_two_keep_dropout(regress, events):
+def test_default_arms_share_weights_and_batches_and_only_one_loses_its_dropout(regress, events):
     done = regress(arms=None, seeds=2)
-    assert list(done.verdicts) == ["dropout", "evolutional-dropout", "sdr", "sdr-sustained"]
+    assert list(done.verdicts) == ["no-dropout", "evolutional-dropout", "sdr", "sdr-sustained"]
     fits = events("fit")
-    assert [module.dropout.p for module, _ in fits] == [0, 0.5, 0.5, 0, 0] * 2
+    assert [module.dropout.p for module, _ in fits] == [0.5, 0, 0.5, 0.5, 0.5] * 2
     seen = [torch.cat([x for owner, x in events("batch") if owner is module]) for module, _ in fits]
     for index in (1, 2, 3, 4):
         assert torch.equal(fits[index][1], fits[0][1])
@@ -57,7 +57,7 @@ def test_default_arms_share_weights_and_batches_and_only_two_keep_dropout(regres
     for arm in others:
         paired = stats.ttest_rel(arm["values"], control["values"])
         assert arm["interval"] == pytest.approx(paired.confidence_interval(1 - 0.05 / 4), rel=0.02)
-    assert measure(done, "test")["none"]["values"][0] == pytest.approx(
+    assert measure(done, "test")["as is"]["values"][0] == pytest.approx(
         error_on_test_data(stored_model(done)[0]), rel=1e-4
     )
 
@@ -73,7 +73,7 @@ def test_a_planted_gain_and_loss_get_their_verdicts_against_either_baseline(regr
     assert fast["steps_to_target"] == {"values": [3, 3, 3], "median": 3}
     assert slow["changes"] == {"model.lr": 1e-5}
     own_code.EVENTS.clear()
-    second = regress(**options, baseline="fast")
+    second = regress(**options, baseline="fast", resume=first.directory)
     assert second.verdicts == {"slow": "worse"}
     assert second.results["arms"][0]["steps_to_target"]["median"] is None
     assert own_code.EVENTS == []
@@ -81,14 +81,13 @@ def test_a_planted_gain_and_loss_get_their_verdicts_against_either_baseline(regr
 
 @pytest.mark.slow
 def test_arms_that_equal_the_control_are_named_and_not_run(regress, events):
-    done = regress({"model.rate": 0}, arms=None)
+    done = regress(arms=["dropout", "sdr", "sdr+dropout"])
     assert done.verdicts == {
-        "dropout": "identical to none",
-        "evolutional-dropout": "identical to none",
+        "dropout": "identical to as is",
         "sdr": "no verdict: one seed",
-        "sdr-sustained": "no verdict: one seed",
+        "sdr+dropout": "identical to sdr",
     }
-    assert len(events("fit")) == 3
+    assert len(events("fit")) == 2
 
 
 @pytest.mark.slow
@@ -106,7 +105,7 @@ def test_validation_only_never_asks_for_test_data_and_its_runs_are_reused(regres
     done = regress({"model.batch_norm": True}, validation_only=True, bits=[4], early_stopping=True)
     assert {m["split"] for m in done.results["measures"]} == {"validation", "training"}
     assert events("test") == []
-    regress({"model.batch_norm": True})
+    regress({"model.batch_norm": True}, resume=done.directory)
     assert (len(events("fit")), len(events("test"))) == (1, 1)
 
 
@@ -128,8 +127,8 @@ def test_titration_finds_the_fewest_epochs_that_reach_the_baseline(regress, even
 def test_early_stopping_scores_the_weights_that_validated_best(regress):
     # Inputs this noisy teach a wrong, shrunken slope, and the score wanders.
     changes = {"data.jitter": 1.5, "trainer.max_epochs": 6}
-    regress(changes, mode="max")  # Stores the run without the weights that will be wanted.
-    done = regress(changes, early_stopping=True)
+    first = regress(changes, mode="max")  # Stores the run without the weights that will be wanted.
+    done = regress(changes, early_stopping=True, resume=first.directory)
     curve = [value for *_, value in stored_model(done)[1]["curves"]["val/mse"]]
     epochs = curve.index(min(curve)) + 1
     assert epochs < 6
@@ -160,7 +159,7 @@ def test_robustness_is_scored_after_refreshing_batch_norm(regress):
 @pytest.mark.parametrize("grid", ["signed", pytest.param("torchao", marks=pytest.mark.slow)])
 def test_bits_are_scored_on_the_grid_that_is_trained_for(regress, grid):
     flag = {"weight_noise.rule.grid": grid} if grid == "torchao" else {}
-    done = regress(flag, arms=["rounding"], bits=[3], group_size=8)
+    done = regress(flag, arms=["none", "rounding"], bits=[3], group_size=8)
     assert "does not fit network.0.weight" in done.advice.replace("'", "")
     model, _ = stored_model(done)
     if grid == "signed":

@@ -14,7 +14,7 @@ import pytest
 
 from lightning_sdr.experiments.run.executors import ProcessExecutor
 from tests.experiments import own_code
-from tests.experiments.conftest import NOISY_ARMS, learned
+from tests.experiments.conftest import FIRST, NOISY_ARMS, learned
 from tests.helpers import free_port
 
 pytestmark = [
@@ -88,12 +88,13 @@ def epochs_begun():
     return sorted(path.name.split("-", 2)[:2] for path in Path("epochs").iterdir())
 
 
-def check_killed_and_continued(regress, events, cause, **where):
+def check_killed_and_continued(regress, events, capsys, cause, **where):
     Path("epochs").mkdir()
     Path("kill-0.5-2").touch()
     with pytest.raises(ChildProcessError, match=f"1 of 2 runs did not finish.*{cause}"):
         regress(WITH_WORKERS, arms=NOISY_ARMS, **where)
-    continued = regress(WITH_WORKERS, arms=NOISY_ARMS, **where)
+    assert f"resume='{FIRST}'" in capsys.readouterr().err
+    continued = regress(WITH_WORKERS, arms=NOISY_ARMS, **where, resume=FIRST)
     assert events("fit") == []
     assert {(rate, epoch) for rate, epoch in epochs_begun()} == {
         (rate, epoch) for rate in ("0.0", "0.5") for epoch in "012"
@@ -102,13 +103,13 @@ def check_killed_and_continued(regress, events, cause, **where):
     assert learned(continued) == learned(regress(WITH_WORKERS, arms=NOISY_ARMS, output="here"))
 
 
-def test_two_processes(regress, events):
-    check_killed_and_continued(regress, events, "killed", jobs=2)
+def test_two_processes(regress, events, capsys):
+    check_killed_and_continued(regress, events, capsys, "killed", jobs=2)
 
 
-def test_slurm(regress, events, slurm):
-    check_killed_and_continued(regress, events, "cancelled", slurm={"partition": "main"})
-    assert len(list(Path("comparisons/slurm").glob("*_[01]_0_log.out"))) == 2  # An array's.
+def test_slurm(regress, events, capsys, slurm):
+    check_killed_and_continued(regress, events, capsys, "cancelled", slurm={"partition": "main"})
+    assert len(list(FIRST.glob("slurm/*_[01]_0_log.out"))) == 2  # An array's.
 
 
 @pytest.mark.parametrize(
@@ -123,17 +124,18 @@ def test_what_slurm_refuses_is_told(regress, slurm, parameters, message):
         regress(slurm=parameters)
 
 
-def test_a_rerun_continues_after_the_whole_command_is_killed(regress, events):
+def test_a_resume_continues_after_the_whole_command_is_killed(regress, events):
     script = (
         "from lightning_sdr.experiments import compare;"
         "from tests.experiments.conftest import TASK;"
-        f"compare(TASK, metric='mse', seeds=1, arms={NOISY_ARMS})"
+        f"compare(TASK, metric='mse', seeds=1, name='sums', arms={NOISY_ARMS})"
     )
     Path("kill-0.5-1").touch()
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     killed = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True)
     assert killed.returncode == -signal.SIGKILL, killed.stderr.decode()
-    continued = regress(arms=NOISY_ARMS)
+    assert f"resume='{FIRST}'" in killed.stderr.decode()
+    continued = regress(arms=NOISY_ARMS, resume=FIRST)
     assert [epoch for _, epoch in events("epoch")] == [1, 2]
     assert learned(continued) == learned(regress(arms=NOISY_ARMS, output="unbroken"))
 

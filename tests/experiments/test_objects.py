@@ -2,6 +2,7 @@
 
 import inspect
 import warnings
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
@@ -17,7 +18,8 @@ from lightning_sdr.experiments import compare
 from lightning_sdr.experiments.judge.usage import usage
 from lightning_sdr.experiments.options import FLAGS, NAMES
 from lightning_sdr.experiments.plan.planning import make_plan
-from tests.experiments.own_code import Points, Regressor, Sums, Walker
+from tests.experiments.conftest import FIRST
+from tests.experiments.own_code import EVENTS, Points, Regressor, Sums, Walker
 
 
 @pytest.mark.slow
@@ -33,7 +35,7 @@ def test_each_factory_is_called_once_a_run_after_seeding_and_dropout_stays_on(wi
     assert seeds == [3] * 4 + [8] * 4
     assert [module.dropout.p for module, _ in events("fit")] == [0.5] * 4
     assert done.results["measures"][0]["arms"]["noise"]["difference"] != 0
-    with_objects(**options)
+    with_objects(**options, resume=done.directory)
     assert len(seeds) == 8
 
 
@@ -137,6 +139,45 @@ def test_a_grid_reaches_a_factorys_arguments_and_loaders_can_be_the_data(with_ob
     assert "a little optimistic" in done.advice
 
 
+def test_a_factory_and_the_trainer_get_the_very_objects_that_were_given(with_objects, events):
+    got = []
+
+    def model(kind, size=None, where=None):
+        got.append((kind, size, where))
+        return Regressor()
+
+    values = {"model.size": (2, 3), "model.where": Path("a")}
+    arms = {"a": [values, {"trainer.max_time": timedelta(microseconds=1)}]}
+    task = {"model": lambda kind=None, **more: model(kind, **more), "arms": arms}
+    with_objects(**task, grid={"model.kind": [torch.nn.ReLU, torch.nn.GELU]})
+    assert got[:2] == [(torch.nn.ReLU, (2, 3), Path("a")), (torch.nn.GELU, (2, 3), Path("a"))]
+    assert all(epoch == 0 for _, epoch in events("epoch"))
+
+
+def test_objects_that_look_alike_are_still_different_arms_and_settings(with_objects, events):
+    first, second = (lambda: None for _ in range(2))
+    rates = {first: 0.1, second: 0.2}
+    task = {"model": lambda pick=first: Regressor(rates[pick])}
+    with_objects(**task, arms={"a": {"model.pick": first}, "b": {"model.pick": second}})
+    with_objects(**task, grid={"model.pick": [first, second]})
+    assert [module.rate for module, _ in events("fit")] == [0.1, 0.2] * 2
+
+
+def test_the_trainers_objects_reach_the_runs_of_a_config(regress, events):
+    class Counter(Callback):
+        def on_train_epoch_end(self, trainer, module):
+            EVENTS.append(("counted", module, trainer.current_epoch))
+
+    regress(trainer={"max_epochs": 2, "callbacks": Counter()})
+    assert [epoch for _, epoch in events("counted")] == [0, 1]
+
+
+def test_a_rounding_callback_is_validated_at_its_exact_weights_like_the_others(with_objects):
+    done = with_objects(arms={"own": WeightNoiseCallback(Rounding(2))}, validation_only=True)
+    curve = done.results["arms"][0]["curves"]["val/mse"]["mean"]
+    assert curve[-1] == pytest.approx(done.results["measures"][0]["arms"]["own"]["mean"], rel=1e-3)
+
+
 def test_a_run_continues_whatever_objects_its_hyperparameters_hold(with_objects, events):
     class Configured(Regressor):
         def __init__(self, activation):
@@ -147,7 +188,7 @@ def test_a_run_continues_whatever_objects_its_hyperparameters_hold(with_objects,
     with pytest.raises(InterruptedError):
         with_objects(model=lambda: Configured(Path("relu")))
     Path("interrupt-0.5-1").unlink()
-    with_objects(model=lambda: Configured(Path("relu")))
+    with_objects(model=lambda: Configured(Path("relu")), resume=FIRST)
     assert [epoch for _, epoch in events("epoch")] == [0, 1, 1]
 
 
@@ -158,6 +199,10 @@ def test_a_run_continues_whatever_objects_its_hyperparameters_hold(with_objects,
         (lambda: {"model": lambda: 3}, "must return a lightning.pytorch.LightningModule"),
         (lambda: {"data": lambda: 3}, "must return a lightning.pytorch.LightningDataModule"),
         (lambda: {"trainer": {"max_epoch": 3}}, "did you mean 'max_epochs'"),
+        (lambda: {"trainer": {"max_epochs": "3"}}, "max_epochs must be an integer"),
+        (lambda: {"arms": {"a": {"optimizer.lr": 1}}}, "makes its own optimiser"),
+        (lambda: {"arms": {"a": "{trainer: {max_epochs: 1}}"}}, "can set only sdr"),
+        (lambda: {"data": None, "arms": {"a": {"data.size": 1}}}, "there is no data factory"),
         (lambda: {"grid": {"model.lr": [1, 2]}}, "unexpected keyword argument 'lr'"),
         (lambda: {"arms": {"a": [RelativeNoise(0.1)]}}, "callback objects too"),
     ],

@@ -39,11 +39,12 @@ def test_a_stopped_one_loses_only_the_epoch_that_it_was_in(
     toy = {"data.root": ".", "data.batch_size": 2, "trainer.accelerator": "cpu", **small}
     toy |= {f"trainer.limit_{split}_batches": 1 for split in ("train", "val", "test")}
     config = [name, toy, {"trainer.max_epochs": 2, "trainer.callbacks": [{"class_path": Slices}]}]
-    for _ in range(2):
+    folder = Path("comparisons", f"{name}-1")
+    for resume in (None, folder):
         Path("time-is-up").touch()
         with pytest.raises(SystemExit) as stopped:
-            compare(config, seeds=1, quiet=True)
+            compare(config, seeds=1, quiet=True, resume=resume)
         assert stopped.value.code == 128 + signal.SIGTERM
-    sliced = compare(config, seeds=1, quiet=True)
+    sliced = compare(config, seeds=1, quiet=True, resume=folder)
     assert [epoch for _, epoch in events("step")] == [0, 1, 1, 1] + [0, 1] * (runs - 1)
     assert learned(sliced) == learned(compare(config, seeds=1, quiet=True, output="unbroken"))

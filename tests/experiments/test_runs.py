@@ -1,4 +1,4 @@
-"""What is stored of a run, what is reused between comparisons, and what never is."""
+"""What is stored of a run, and what a resume does with it."""
 
 import json
 from pathlib import Path
@@ -7,49 +7,23 @@ import pytest
 import torch
 from torch import nn
 
-from lightning_sdr.experiments import run_spec
 from lightning_sdr.experiments.records import RUN, Probe
 from tests.experiments import own_code
-from tests.experiments.conftest import NOISY_ARMS, learned
+from tests.experiments.conftest import FIRST, NOISY_ARMS, learned
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
 def run_folder(done):
-    return Path("comparisons/runs", done.results["arms"][0]["runs"][0])
+    return done.directory / "runs" / done.results["arms"][0]["runs"][0]
 
 
 @pytest.mark.slow
-def test_only_what_is_new_is_trained(regress, events):
-    regress()
-    regress(seeds=2, weight_noise=[0.1])
-    assert len(events("fit")) == 2
-    regress("{seed_everything: 7, trainer: {enable_progress_bar: true}}", seeds=2, arms=["dropout"])
-    assert len(events("fit")) == 4
-
-
-def test_a_new_revision_of_ours_trains_again(regress, events, monkeypatch):
-    regress()
-    monkeypatch.setattr(run_spec, "REVISION", run_spec.REVISION + 1)
-    regress()
-    assert len(events("fit")) == 2
-
-
-def test_a_changed_config_neither_reuses_nor_overwrites(regress, events):
-    first = regress()
-    before = {path: path.read_bytes() for path in Path("comparisons").rglob("*.*")}
-    second = regress({"data.jitter": 0.5})
-    assert len(events("fit")) == 2
-    assert second.directory != first.directory
-    assert second.results["measures"] != first.results["measures"]
-    assert {path: path.read_bytes() for path in before} == before
-
-
-@pytest.mark.slow
-def test_scores_taken_later_equal_those_taken_at_once(regress):
+def test_scores_taken_later_equal_those_taken_at_once(regress, events):
     task, asked = {"model.batch_norm": True}, {"weight_noise": [0.3], "noise_draws": 1}
-    regress(task)
-    assert learned(regress(task, **asked)) == learned(regress(task, **asked, output="at once"))
+    later = regress(task, **asked, resume=regress(task).directory)
+    assert len(events("fit")) == 1
+    assert learned(later) == learned(regress(task, **asked))
 
 
 def interrupt(regress, **options):
@@ -61,10 +35,10 @@ def interrupt(regress, **options):
 
 
 @pytest.mark.slow
-def test_a_rerun_continues_inside_the_interrupted_run(regress, events):
+def test_a_resume_continues_inside_the_interrupted_run(regress, events):
     unbroken = regress(arms=NOISY_ARMS, early_stopping=True, output="unbroken")
     interrupt(regress, early_stopping=True)
-    assert learned(regress(arms=NOISY_ARMS, early_stopping=True)) == learned(unbroken)
+    assert learned(regress(arms=NOISY_ARMS, early_stopping=True, resume=FIRST)) == learned(unbroken)
     assert [epoch for _, epoch in events("epoch")] == [2]
     assert not list(Path("comparisons").rglob("*.ckpt"))
 
@@ -74,7 +48,7 @@ def test_a_damaged_checkpoint_is_named_and_its_run_starts_again(regress, events)
     (checkpoint,) = Path("comparisons").rglob("*.ckpt")
     checkpoint.write_bytes(checkpoint.read_bytes()[:500])
     with pytest.warns(UserWarning, match=f"{checkpoint.name} is damaged"):
-        regress(arms=NOISY_ARMS)
+        regress(arms=NOISY_ARMS, resume=FIRST)
     assert [epoch for _, epoch in events("epoch")] == [0, 1, 2]
 
 
@@ -84,7 +58,7 @@ def test_weights_with_one_changed_bit_are_trained_again(regress, events):
     place = whole.index(torch.load(weights)["last"]["network.0.weight"].numpy().tobytes())
     weights.write_bytes(whole[:place] + bytes([whole[place] ^ 1]) + whole[place + 1 :])
     with pytest.warns(UserWarning, match="weights.pt is damaged"):
-        regress(weight_noise=[0.1])
+        regress(weight_noise=[0.1], resume=FIRST)
     assert (len(events("fit")), weights.read_bytes()) == (2, whole)
 
 
@@ -92,7 +66,7 @@ def test_an_edited_record_is_named_with_its_field(regress):
     record = run_folder(regress()) / "run.json"
     record.write_text(json.dumps(json.loads(record.read_text()) | {"diverged": "perhaps"}))
     with pytest.raises(ValueError, match=f"{record} is damaged.*diverged.*delete its folder"):
-        regress()
+        regress(resume=FIRST)
 
 
 class Tied(own_code.Regressor):
@@ -112,14 +86,14 @@ def test_a_finished_run_is_little_larger_than_its_model(with_objects):
 def test_no_weights_need_be_kept_and_none_are_trained_twice_for_that(regress, events):
     options = {"grid": {"model.lr": [1e-5, 0.05]}, "early_stopping": True, "keep_weights": False}
     regress(**options)
-    regress(**options)
+    regress(**options, resume=FIRST)
     assert len(events("fit")) == 2
-    assert {path.name for path in Path("comparisons/runs").glob("*/*")} <= {"run.json", "lock"}
+    assert {path.name for path in FIRST.glob("runs/*/*")} == {"run.json"}
 
 
 def test_keeping_no_weights_leaves_those_that_were_kept_before(regress):
     weights = run_folder(regress()) / "weights.pt"
-    regress(weight_noise=[0.1], keep_weights=False)
+    regress(weight_noise=[0.1], keep_weights=False, resume=FIRST)
     assert torch.load(weights, weights_only=True)["last"]
 
 

@@ -14,7 +14,7 @@ import pytest
 from lightning_sdr.experiments.options import Settings
 from lightning_sdr.experiments.plan.placement import place
 from lightning_sdr.experiments.run import slurm
-from tests.experiments.conftest import learned
+from tests.experiments.conftest import FIRST, learned
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs a shell and signals")
 SBATCH = 'n=$(ls | grep -c ^script); cp "$1" script$n; echo Submitted batch job $((70 + n))'
@@ -141,7 +141,7 @@ def test_a_job_that_may_not_be_queued_again_is_lost_and_no_failure(start):
 def test_a_job_scores_as_this_process_does(start, regress, events, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join(sys.path))
     as_srun = f"SUBMITIT_EXECUTOR=slurm SLURM_JOB_ID=70 {sys.executable} -m submitit.core._submit"
-    install("sbatch", f"(sleep 1; {as_srun} comparisons/slurm) > job.log 2>&1 &\n{SBATCH}")
+    install("sbatch", f"(sleep 1; {as_srun} {FIRST}/slurm) > job.log 2>&1 &\n{SBATCH}")
     on_slurm = regress(slurm=True)
     assert events("fit") == []
     assert learned(on_slurm) == learned(regress(output="here"))

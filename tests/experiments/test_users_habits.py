@@ -3,12 +3,13 @@
 from pathlib import Path
 
 import pytest
+import torch
 from lightning.pytorch.callbacks import Callback
 from torch import nn
 
 from lightning_sdr.experiments import compare
 from lightning_sdr.experiments.records import Probe
-from lightning_sdr.experiments.run.scoring import round_to_bits
+from lightning_sdr.experiments.run.scoring import add_noise, round_to_bits
 from tests.data.stand_ins import write_image_folder
 from tests.experiments import own_code
 from tests.experiments.own_code import Walker
@@ -23,8 +24,7 @@ def means_on_test_data(done):
 @pytest.mark.parametrize("every_stage", [False, True])
 def test_scoring_sees_the_split_that_training_made(regress, events, every_stage):
     task = {"data": own_code.SplitAtRandom}, {"data.every_stage": every_stage}
-    regress(*task)
-    regress(*task, weight_noise=[0.1])
+    regress(*task, weight_noise=[0.1], resume=regress(*task).directory)
     trained_on, *scored_on = (split for _, split in events("split"))
     assert scored_on
     assert all(split == trained_on for split in scored_on)
@@ -40,6 +40,37 @@ def test_a_frozen_batch_norm_is_not_measured_again(regress):
 def test_a_model_that_trips_over_its_nan_has_diverged(regress):
     done = regress({"model": own_code.Likelihood}, arms={"none": [], "wild": {"model.lr": 1e30}})
     assert done.verdicts["wild"].startswith("diverged")
+
+
+class Masked(own_code.Regressor):
+    def __init__(self, floor):
+        super().__init__()
+        self.bias = nn.Parameter(torch.tensor([[0.0, 0.5, floor]]))
+
+    def forward(self, inputs):
+        return super().forward(inputs) * self.bias.softmax(1)[0, 1]
+
+
+@pytest.mark.parametrize("floor", [-torch.inf, torch.finfo().min])
+def test_a_mask_is_no_divergence_and_hides_none(with_objects, floor):
+    arms = {"as is": [], "wild": {"model.lr": 1e6}}
+
+    def model(lr=0.05):
+        made = Masked(floor)
+        made.lr = lr
+        return made
+
+    done = with_objects(model=model, arms=arms)
+    assert done.results["measures"][0]["arms"]["as is"]["mean"] < 9
+    assert done.verdicts["wild"].startswith("diverged")
+
+
+def test_weight_noise_in_a_score_leaves_a_mask_and_is_sized_without_it():
+    layer = nn.Linear(1001, 1, bias=False)
+    layer.weight.data = torch.tensor([[-torch.inf, *[2.0] * 1000]])
+    add_noise(layer, 0.1, seed=0)
+    assert layer.weight[0, 0] == -torch.inf
+    assert layer.weight[0, 1:].std().item() == pytest.approx(0.2, rel=0.1)
 
 
 @pytest.mark.slow

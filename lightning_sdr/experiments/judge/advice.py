@@ -136,7 +136,7 @@ class _Reading:
             lead = best if self._gain(best) > 0 else self._name
             return (
                 f"There is no verdict: {lead} has the best {self._score}, but that takes more "
-                "seeds to tell from chance. Run again with --seeds 5; finished runs are kept."
+                "seeds to tell from chance. Run again with --seeds 5."
             )
         return ""
 

@@ -2,7 +2,6 @@
 
 import platform
 import statistics
-from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import partial
 from importlib.metadata import version
@@ -13,8 +12,9 @@ from msgspec import structs
 from lightning_sdr._errors import RefusalError
 from lightning_sdr.experiments.judge.advice import advise
 from lightning_sdr.experiments.judge.curves import steps_to_reach, with_histories
-from lightning_sdr.experiments.judge.usage import shown, shown_changes, usage
+from lightning_sdr.experiments.judge.usage import usage
 from lightning_sdr.experiments.judge.verdicts import CONFIDENCE, judge_arms, reaches, summarize
+from lightning_sdr.experiments.plan.describing import shown
 from lightning_sdr.experiments.records import (
     ArmResult,
     FinishedRun,
@@ -103,7 +103,7 @@ def _arm(study: Study, chosen: Arm, target: float | None) -> ArmResult:
     tried = study.plan.arms[chosen.name] if settings.tuned else []
     arm = ArmResult(
         name=chosen.name,
-        changes=shown_changes(chosen),
+        changes=chosen.changes,
         dropout_off=chosen.run.dropout_off,
         usage=usage(chosen),
         runs=[chosen.run.seeded(seed).key for seed in settings.seeds],
@@ -120,16 +120,13 @@ def _arm(study: Study, chosen: Arm, target: float | None) -> ArmResult:
     return with_histories(arm, histories, _CURVE_POINTS)
 
 
-def _notes(study: Study, runs: list[FinishedRun], split: str) -> list[str]:
+def _notes(study: Study, split: str) -> list[str]:
     notes, settings = list(study.plan.notes), study.plan.settings
     if split == "validation":
         if not settings.validation_only:
             notes.append("There is no test_step or no test data, so scores are on validation data.")
         if settings.tuned or settings.early_stopping:
             notes.append("The same data chose the settings, so the scores are a little optimistic.")
-    stamps = {pair for run in runs for pair in run.inputs.items()}
-    if changed := sorted(path for path, n in Counter(path for path, _ in stamps).items() if n > 1):
-        notes.append(f"{changed[0]} changed between the runs; if they read it, compare again.")
     return notes
 
 
@@ -141,7 +138,7 @@ def judge_study(study: Study) -> Results:
     target = _validated(study, chosen[settings.baseline].run).mean if validated else None
     results = Results(
         name=settings.name,
-        notes=_notes(study, runs, measures[0].split),
+        notes=_notes(study, measures[0].split),
         baseline=settings.baseline,
         metric=settings.metric,
         mode=settings.mode,

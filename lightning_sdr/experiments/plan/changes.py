@@ -1,4 +1,4 @@
-"""Changes to a config as users write them: overlay names, dotted overrides and grids."""
+"""An arm's changes as users write them: overlay names, dotted overrides, callbacks and grids."""
 
 import itertools
 import json
@@ -9,6 +9,7 @@ from typing import Any
 
 from lightning_sdr._errors import RefusalError
 from lightning_sdr._names import is_a
+from lightning_sdr.experiments.plan.describing import plain
 from lightning_sdr.recipes.stacking import METHOD_KEYS
 
 # A dotted key and its value. The key "config" stacks an overlay or a file.
@@ -17,16 +18,10 @@ CALLBACK = "callback"  # The key of a callback object.
 MOST_SETTINGS = 1000
 
 
-def _as_in_a_config(value: Any) -> Any:
-    if isinstance(value, type):
-        return f"{value.__module__}.{value.__qualname__}"
-    if isinstance(value, os.PathLike):
-        return os.fspath(value)
-    if isinstance(value, Mapping):
-        return {key: _as_in_a_config(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_as_in_a_config(item) for item in value]
-    return value.tolist() if type(value).__module__ == "numpy" else value
+def _class_path(value: object) -> str:
+    if not isinstance(value, type):
+        raise TypeError
+    return f"{value.__module__}.{value.__qualname__}"
 
 
 def parse_changes(owner: str, written: object) -> list[Change]:
@@ -64,8 +59,8 @@ def as_arguments(changes: Sequence[Change]) -> list[str]:
     arguments = []
     for key, value in changes:
         try:
-            plain = _as_in_a_config(value)
-            text = plain if isinstance(plain, str) else json.dumps(plain)
+            value = _class_path(value) if isinstance(value, type) else plain(value)
+            text = value if isinstance(value, str) else json.dumps(value, default=_class_path)
         except TypeError:
             raise RefusalError(
                 f"{key} must be a class or plain data, since each run builds its own objects, "
@@ -89,15 +84,16 @@ def check_grid_size(owner: str, size: int) -> None:
 
 def grid_points(owner: str, grid: object) -> list[dict[str, Any]]:
     """Return every combination of a mapping's lists, or a list of mappings as it is."""
-    grid = _as_in_a_config({} if grid is None else grid)
-    if isinstance(grid, dict) and all(isinstance(v, list) and v for v in grid.values()):
+    grid = {} if grid is None else grid
+    if isinstance(grid, Mapping) and all(
+        isinstance(plain(v), list) and len(v) for v in grid.values()
+    ):
         check_grid_size(owner, math.prod(map(len, grid.values())))
-        return [
-            dict(zip(grid, values, strict=True)) for values in itertools.product(*grid.values())
-        ]
-    if isinstance(grid, list) and grid and all(isinstance(point, dict) for point in grid):
+        lists = [one if isinstance(one, list | tuple) else plain(one) for one in grid.values()]
+        return [dict(zip(grid, values, strict=True)) for values in itertools.product(*lists)]
+    if isinstance(grid, list | tuple) and grid and all(isinstance(one, Mapping) for one in grid):
         check_grid_size(owner, len(grid))
-        return grid
+        return list(map(dict, grid))
     raise RefusalError(
         f"{owner} must map each key to a list of values, or be a list of mappings, got {grid!r}."
     )

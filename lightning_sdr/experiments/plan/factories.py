@@ -1,87 +1,36 @@
-"""A user's own objects: factories for the model and the data, and the Trainer's arguments."""
+"""Runs from a user's own objects: factories for the model and the data, and Trainer arguments."""
 
 import inspect
 from collections.abc import Callable, Mapping
-from dataclasses import replace
+from copy import deepcopy
+from functools import partial
 from typing import Any
 
-from lightning.pytorch import LightningDataModule, Trainer
+from lightning.pytorch import LightningDataModule
 from torch import nn
 from torch.utils.data import DataLoader
+from typing_extensions import override
 
 from lightning_sdr._errors import RefusalError
-from lightning_sdr._names import is_a
-from lightning_sdr.experiments.options import Options
-from lightning_sdr.experiments.plan.changes import CALLBACK, Change
-from lightning_sdr.experiments.run_spec import TRAINER_OPTIONS, Objects
-from lightning_sdr.recipes.errors import suggestion
+from lightning_sdr.experiments.plan.changes import CALLBACK, Change, as_arguments
+from lightning_sdr.experiments.plan.describing import shown, visible
+from lightning_sdr.experiments.plan.source import Source, is_method_key
+from lightning_sdr.experiments.plan.trainers import read_trainer
+from lightning_sdr.experiments.run_spec import RunSpec, digest
+from lightning_sdr.recipes.building import method_callbacks
+from lightning_sdr.recipes.resolving import resolve_methods
+from lightning_sdr.recipes.stacking import Stack
 
-# Stands in a config for the factory's model, so that overlays and overrides work as they always do.
-PLACEHOLDER: Change = ("model", "lightning.pytorch.LightningModule")
+Factory = Callable[..., Any]
 
 
-def _checked(name: str, factory: Any) -> Callable[..., Any]:
+def _bound(name: str, factory: Any, arguments: dict[str, Any]) -> Factory:
     made = isinstance(factory, nn.Module | LightningDataModule | DataLoader)
     if made or not callable(factory):
         raise RefusalError(
             f"{name} must be a function that makes a fresh one for each run, such as "
             f"`lambda: {type(factory).__name__}(...)`, got an instance of {type(factory).__name__}."
         )
-    checked: Callable[..., Any] = factory
-    return checked
-
-
-def _is_plain(value: object) -> bool:
-    if isinstance(value, list | tuple):
-        return all(map(_is_plain, value))
-    return value is None or isinstance(value, str | int | float)
-
-
-def _callbacks(given: Any) -> tuple[Any, ...]:
-    callbacks = tuple(given) if isinstance(given, list | tuple) else (given,) if given else ()
-    for callback in callbacks:
-        if not is_a(callback, "Callback"):
-            raise RefusalError(f"trainer's callbacks must be Callback objects, got {callback!r}.")
-    return callbacks
-
-
-def read_factories(options: Options) -> tuple[list[Change], Objects]:
-    """Split `model`, `data` and `trainer` into what a config can hold and what it cannot."""
-    if options.config is not None and (options.model is not None or options.data is not None):
-        raise RefusalError("Give a config, or factories as model and data, but not both.")
-    if options.model is None and options.data is not None:
-        raise RefusalError("data needs a model beside it: a function that makes your module.")
-    trainer = {} if options.trainer is None else options.trainer
-    if not isinstance(trainer, Mapping):
-        raise RefusalError(
-            "trainer must be a mapping of the Trainer's arguments, such as {'max_epochs': 3}, "
-            f"got an instance of {type(trainer).__name__}."
-        )
-    known = inspect.signature(Trainer).parameters
-    changes, objects = [], {}
-    for key, value in trainer.items():
-        if key not in known:
-            hint = suggestion(str(key), known, "see Lightning's reference.")
-            raise RefusalError(f"trainer has no argument {key!r}; {hint}")
-        if key == "callbacks" or (key in TRAINER_OPTIONS and key != "devices"):
-            continue
-        if _is_plain(value):
-            changes.append((f"trainer.{key}", value))
-        else:
-            objects[key] = value
-    return [PLACEHOLDER] * (options.model is not None) + changes, Objects(
-        model=None if options.model is None else _checked("model", options.model),
-        data=None if options.data is None else _checked("data", options.data),
-        callbacks=_callbacks(trainer.get("callbacks")),
-        trainer=objects,
-    )
-
-
-def _check_arguments(name: str, factory: Any, arguments: dict[str, Any]) -> None:
-    if factory is None:
-        if arguments:
-            raise RefusalError(f"{name}.{min(arguments)} is set, but there is no {name} factory.")
-        return
     try:
         inspect.signature(factory).bind(**arguments)
     except TypeError as error:
@@ -89,28 +38,54 @@ def _check_arguments(name: str, factory: Any, arguments: dict[str, Any]) -> None
             f"The {name} factory is called with the arguments {arguments}, but {error}; a key "
             f"such as {name}.lr needs a factory such as `lambda lr=0.1: ...`."
         ) from None
+    return partial(factory, **arguments)
 
 
-def take_objects(changes: list[Change], shared: Objects) -> tuple[list[Change], Objects]:
-    """Move an arm's callbacks, and its changes to the factories, out of its `changes`."""
-    callbacks = tuple(value for key, value in changes if key == CALLBACK)
-    objects = replace(shared, callbacks=shared.callbacks + callbacks)
-    changes = [change for change in changes if change[0] != CALLBACK]
-    if shared.model is None:
-        return changes, objects
-    factories: dict[str, Any] = {"model": shared.model, "data": shared.data}
-    arguments: dict[str, dict[str, Any]] = {"model": {}, "data": {}}
-    rest = []
-    for key, value in changes:
-        owner, _, argument = key.partition(".")
-        if owner in ("optimizer", "lr_scheduler"):
-            raise RefusalError(f"{key} needs a config; a factory's model makes its own optimiser.")
-        if owner not in factories:
-            rest.append((key, value))
-        elif argument:
-            arguments[owner][argument] = value
-        else:
-            factories[owner] = _checked(owner, value)
-    for name, factory in factories.items():
-        _check_arguments(name, factory, arguments[name])
-    return rest, replace(objects, **factories, arguments=arguments)
+class Factories(Source):
+    """An arm's `model.lr` is an argument of the factory, and its overlays become callbacks."""
+
+    def __init__(self, model: Factory, data: Factory | None, trainer: object) -> None:
+        self._factories = {"model": model, "data": data}
+        self._trainer, noisy = read_trainer(trainer)
+        self.own_noise = [(CALLBACK, callback) for callback in noisy]
+        self.overlays, self.flags = Stack([]).suited_overlays(), []
+
+    @override
+    def run(self, changes: list[Change]) -> tuple[RunSpec, None]:
+        factories = dict(self._factories)
+        arguments: dict[str, dict[str, Any]] = {"model": {}, "data": {}, "trainer": {}}
+        of_methods = []
+        for key, value in changes:
+            owner, _, argument = key.partition(".")
+            if key == "config" or is_method_key(key):
+                of_methods.append((key, value))
+            elif key in factories:
+                factories[key] = value
+            elif owner in arguments and (argument or isinstance(value, Mapping)):
+                arguments[owner] |= {argument: value} if argument else value
+            else:
+                raise RefusalError(
+                    f"{key} cannot be set beside factories; a key starts with model., data., "
+                    "trainer. or a method's name, and a factory's model makes its own optimiser."
+                )
+        if factories["data"] is None and arguments["data"]:
+            raise RefusalError(
+                f"data.{min(arguments['data'])} is set, but there is no data factory."
+            )
+        bound = {k: _bound(k, one, arguments[k]) for k, one in factories.items() if one is not None}
+        methods = resolve_methods(as_arguments(of_methods)) if of_methods else {}
+        trainer, noisy = read_trainer(self._trainer | arguments["trainer"])
+        config = {
+            key: {"factory": "yours" if factories[key] is self._factories[key] else factories[key]}
+            | arguments[key]
+            for key in bound
+        }
+        run = RunSpec(
+            model=bound["model"],
+            data=bound.get("data"),
+            trainer=partial(deepcopy, trainer),
+            callbacks=[*method_callbacks(methods), *noisy],
+            config=shown({"trainer": trainer} | config | methods),
+            identity=digest(list(map(visible, (*bound.values(), *trainer.values())))),
+        )
+        return run, None

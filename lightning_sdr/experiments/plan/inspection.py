@@ -23,9 +23,8 @@ def rate_attribute(module: nn.Module) -> str | None:
     return "dropout" if isinstance(module, nn.MultiheadAttention | nn.RNNBase) else None
 
 
-def uneven_weights(model: nn.Module, group_size: int | None) -> list[str]:
-    """Name those whose inputs `group_size` does not divide. They stay exact throughout."""
-    widths = {} if group_size is None else input_widths(model)
+def uneven_weights(widths: dict[str, int], group_size: int | None) -> list[str]:
+    """Name those whose input width `group_size` does not divide. They stay exact throughout."""
     uneven = [name for name, width in widths.items() if width % (group_size or 1)]
     if widths and len(uneven) == len(widths):
         raise RefusalError(
@@ -37,16 +36,14 @@ def uneven_weights(model: nn.Module, group_size: int | None) -> list[str]:
 
 @dataclass(frozen=True)
 class Inspection:
-    """`dropout` is None for a model that makes its layers only when training starts."""
-
-    dropout: dict[str, float] | None
+    may_have_dropout: bool
     # The size and a checksum of each matrix that is not one constant.
     matrices: dict[str, tuple[int, int]]
-    uneven: list[str]
+    input_widths: dict[str, int]
     has_frozen: bool
 
 
-def inspect_model(model: LightningModule, group_size: int | None) -> Inspection:
+def inspect_model(model: LightningModule) -> Inspection:
     matrices = {}
     for name, weight in model.named_parameters():
         if not is_lazy(weight) and not weight.is_meta and weight.ndim > 1 and weight.numel():
@@ -54,20 +51,11 @@ def inspect_model(model: LightningModule, group_size: int | None) -> Inspection:
             sample = flat[:: len(flat) // _SAMPLE + 1].to("cpu", torch.float32)
             if sample.min() < sample.max():
                 matrices[name] = len(flat), zlib.crc32(sample.numpy().tobytes())
-    rates = {
-        name: rate
-        for name, module in model.named_modules()
-        if (attribute := rate_attribute(module)) and (rate := getattr(module, attribute))
-    }
+    rates = [getattr(one, name) for one in model.modules() if (name := rate_attribute(one) or "")]
     return Inspection(
-        dropout=None if is_overridden("configure_model", model) else rates,
+        # Such a model makes its layers only when training starts.
+        may_have_dropout=any(rates) or is_overridden("configure_model", model),
         matrices=matrices,
-        uneven=uneven_weights(model, group_size) if matrices else [],
+        input_widths=input_widths(model) if matrices else {},
         has_frozen=not all(model.get_parameter(name).requires_grad for name in matrices),
     )
-
-
-def is_pretrained(first: Inspection, second: Inspection) -> bool:
-    """Say whether most weights were the same under two seeds, and so were loaded."""
-    same = [one[0] for name, one in first.matrices.items() if second.matrices.get(name) == one]
-    return 2 * sum(same) > sum(size for size, _ in first.matrices.values())

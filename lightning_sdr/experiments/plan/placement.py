@@ -80,7 +80,7 @@ def place(settings: Settings, trainer: Json, notes: list[str]) -> Settings:
             f"compare trains each run on one device, but trainer.num_nodes is "
             f"{trainer['num_nodes']}; set it to 1, and use --slurm to spread runs over a cluster."
         )
-    accelerator, devices = trainer.get("accelerator"), trainer.get("devices", "auto")
+    accelerator, devices = trainer.get("accelerator", "auto"), trainer.get("devices", "auto")
     several = devices not in (*_ALL_DEVICES, *_ONE_DEVICE)
     if settings.slurm:
         settings = replace(settings, slurm=_slurm(settings, accelerator))

@@ -12,6 +12,7 @@ from lightning_sdr.experiments.plan.arms import (
     CONTROL,
     ROUNDING,
     choose_arms,
+    left_exact,
     noisy_control,
     rounding,
 )
@@ -21,10 +22,11 @@ from lightning_sdr.experiments.plan.changes import (
     grid_points,
     parse_changes,
 )
-from lightning_sdr.experiments.plan.factories import read_factories
+from lightning_sdr.experiments.plan.configs import Configs
+from lightning_sdr.experiments.plan.factories import Factories
 from lightning_sdr.experiments.plan.placement import place
-from lightning_sdr.experiments.plan.resolver import Resolver
 from lightning_sdr.experiments.plan.settings import checked, read_configs
+from lightning_sdr.experiments.plan.source import Source
 from lightning_sdr.experiments.run_spec import Arm, Plan
 from lightning_sdr.experiments.stored import Json
 
@@ -58,7 +60,9 @@ def _check_sizes(sizes: dict[str, int], settings: Settings) -> None:
 
 def _rounding_grid(arms: Arms) -> RoundingGrid:
     """Every arm is scored on one grid, which must be the one that any of them trains for."""
-    trainers = {grid: name for name in arms for arm in arms[name] for grid in arm.rounding_grids}
+    trainers = {
+        grid: name for name in arms for arm in arms[name] for grid in arm.run.rounding_grids
+    }
     if len(trainers) > 1:
         raise RefusalError(
             f"bits scores all arms on one grid, but {trainers['signed']} trains for the signed "
@@ -68,12 +72,12 @@ def _rounding_grid(arms: Arms) -> RoundingGrid:
 
 
 def _arms(
-    written: dict[str, list[Change]], adds_rounding: bool, settings: Settings, resolver: Resolver
+    written: dict[str, list[Change]], adds_rounding: bool, settings: Settings, source: Source
 ) -> Arms:
     grid = settings.grid
     shared_points = grid_points("grid", grid)
     for key in {key for point in shared_points for key in point}:
-        if resolver.would_add_noise(key):
+        if source.would_add_noise(key):
             raise RefusalError(
                 f"A grid over {key} would add noise to the control too; give it as the grid of "
                 "the arms that use it, in a config's compare: section."
@@ -84,22 +88,20 @@ def _arms(
         points.setdefault(ROUNDING, points[first])
     _check_sizes({name: len(tried) for name, tried in points.items()}, settings)
 
-    def shared(point: Json) -> Json:
-        return next((one for one in shared_points if one.items() <= point.items()), {})
-
     def at_each_point(name: str, changes: list[Change]) -> list[Arm]:
-        return [resolver.arm(name, changes, point, shared(point)) for point in points[name]]
+        return [source.arm(name, changes, point, at) for at, point in enumerate(points[name])]
 
     arms = {name: at_each_point(name, changes) for name, changes in written.items()}
     if ROUNDING in points and ROUNDING not in arms:
-        added = parse_changes(ROUNDING, rounding(settings, resolver, _rounding_grid(arms)))
+        added = parse_changes(ROUNDING, rounding(settings, source, _rounding_grid(arms)))
         arms[ROUNDING] = at_each_point(ROUNDING, written[first] + added)
     for arm in arms.get(CONTROL, []):
-        if method := resolver.noise_in(arm.run):
+        if method := source.noise_in(arm.run.config):
             raise noisy_control(method)
-    for key in resolver.unused_flags:
+    every = [arm for tried in arms.values() for arm in tried]
+    for key in source.unused_flags(every):
         raise RefusalError(f"--{key} would change nothing: no arm uses that method.")
-    for run in (arm.run for tried in arms.values() for arm in tried):
+    for run in (arm.run for arm in every):
         if settings.titrate and settings.titrate[-1] >= run.length:
             raise RefusalError(
                 f"titrate takes lengths below the full run's {run.length} {run.unit}, "
@@ -109,42 +111,46 @@ def _arms(
 
 
 def _twins(arms: Arms, baseline: str) -> dict[str, str]:
-    originals: dict[frozenset[str], str] = {}
+    def known_by(name: str) -> frozenset[object]:
+        return frozenset((arm.run.settings_key, *map(id, arm.objects)) for arm in arms[name])
+
+    originals: dict[object, str] = {}
     twins = {
-        name: originals.setdefault(frozenset(arm.run.key for arm in arms[name]), name)
+        name: originals.setdefault(known_by(name), name)
         for name in sorted(arms, key=lambda name: name != baseline)
     }
     return {name: original for name, original in twins.items() if name != original}
 
 
-def _cautions(arms: Arms, settings: Settings, resolver: Resolver) -> list[str]:
+def _cautions(arms: Arms, settings: Settings, source: Source) -> list[str]:
     notes = [
         f"{name} trains for rounded weights, but without bits none are scored."
         for name, (arm, *_) in arms.items()
-        if arm.rounding_grids and not settings.bits
+        if arm.run.rounding_grids and not settings.bits
     ]
-    if settings.group_size and (uneven := resolver.inspect().uneven):
+    if uneven := left_exact(settings, source):
         notes.append(f"group_size does not fit {some_names(uneven)}, so those are not rounded.")
-    if problems := resolver.identifier.problems:
-        notes.append(f"Your code holds what cannot be stored ({problems[0]}), so no run is reused.")
     return notes
+
+
+def _source(given: Mapping[str, Any], base: list[Change]) -> Source:
+    if "model" in given:
+        return Factories(given["model"], given.get("data"), given.get("trainer", {}))
+    return Configs(base, given.get("trainer", {}))
 
 
 def make_plan(given: Mapping[str, Any]) -> Plan:
     """`given` holds the fields of `Options` that the user set."""
     given = {key: value for key, value in given.items() if value is not None}
-    changes, objects = read_factories(Options(**given))
-    base, stated = read_configs(given.get("config"), changes)
-    if "metric" in given and given["metric"] != stated.get("metric"):
-        stated = {key: value for key, value in stated.items() if key not in ("mode", "negligible")}
+    base, stated = read_configs(given)
     settings = checked(Options(**stated | given))
-    resolver = Resolver(base, objects, settings.group_size)
+    source = _source(given, base)
     notes: list[str] = []
-    settings = place(settings, resolver.config["trainer"], notes)
+    settings = place(settings, source.shared.config["trainer"], notes)
     # `bits` adds an arm to the default ones, and to a recipe's, but not to those named beside it.
     named = "arms" in given or ("arms" in stated and "bits" not in given)
-    written = choose_arms(stated.get("arms"), settings, resolver, notes)
-    arms = _arms(written, bool(settings.bits) and not named, settings, resolver)
+    written = choose_arms(stated.get("arms"), settings, source, notes)
+    arms = _arms(written, bool(settings.bits) and not named, settings, source)
     baseline = settings.baseline or next(iter(arms))
     check_choice("baseline", baseline, arms)
     settings = replace(
@@ -154,6 +160,5 @@ def make_plan(given: Mapping[str, Any]) -> Plan:
         tuned=len(arms[baseline]) > 1,
         **_HELD_BY_ARMS,
     )
-    factories = {key: "your factory" for key in ("model", "data") if key in given}
-    notes += _cautions(arms, settings, resolver)
-    return Plan(settings, resolver.config | factories, arms, _twins(arms, baseline), notes)
+    notes += _cautions(arms, settings, source)
+    return Plan(settings, source.shared.config, arms, _twins(arms, baseline), notes)

@@ -27,7 +27,8 @@ _LARGEST = {"noise_draws": 100, "group_size": 2**20, "jobs": 256, "threads": 102
 
 def as_name(what: str, name: object) -> str:
     if isinstance(name, bool | None) or not (text := str(name)).strip() or not text.isprintable():
-        raise RefusalError(f"{what} must be one line of text, got {name!r}.")
+        advice = "; in YAML, put it in quotes" * isinstance(name, bool | None)
+        raise RefusalError(f"{what} must be one line of text, got {name!r}{advice}.")
     return text
 
 
@@ -66,8 +67,10 @@ def checked(options: Options) -> Settings:
         values["negligible"] = check_number("negligible", options.negligible, 0)
     if re.search(r"[/\\]", values["name"]) or len(values["name"].encode()) > 200:
         raise RefusalError(f"name must be usable as a folder's name, got {options.name!r}.")
-    if not isinstance(options.output, str | os.PathLike) or "://" in str(options.output):
-        raise RefusalError(f"output must be a local folder, got {options.output!r}.")
+    for name in values.keys() & {"output", "resume"}:
+        if not isinstance(values[name], str | os.PathLike) or "://" in str(values[name]):
+            raise RefusalError(f"{name} must be a local folder, got {values[name]!r}.")
+        values[name] = Path(values[name]).expanduser()
     if not isinstance(slurm := values.pop("slurm"), bool | Mapping):
         raise RefusalError(f"slurm must be true, or a mapping of its parameters, got {slurm!r}.")
     if slurm is not False:
@@ -92,7 +95,6 @@ def checked(options: Options) -> Settings:
         weight_noise=_levels(
             "weight_noise", options.weight_noise, lambda n, x: check_number(n, x, 0, open_low=True)
         ),
-        output=Path(options.output).expanduser(),
     )
 
 
@@ -132,20 +134,32 @@ def paper_comparisons() -> dict[str, Path]:
     return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
 
 
-def read_configs(config: object, more: list[Change]) -> tuple[list[Change], Json]:
-    """Return the changes that all arms share, and the options that their configs state."""
+def read_configs(given: Mapping[str, Any]) -> tuple[list[Change], Json]:
+    """Return the configs' changes, which all arms share, and the options that they state."""
+    if "config" in given and given.keys() & {"model", "data"}:
+        raise RefusalError("Give a config, or factories as model and data, but not both.")
+    if "model" in given:
+        return [], {"name": "comparison"}
+    if "data" in given:
+        raise RefusalError("data needs a model beside it: a function that makes your module.")
     papers = {name: ("config", str(path)) for name, path in paper_comparisons().items()}
     base = [
         papers.get(str(value), (key, value)) if key == "config" else (key, value)
-        for key, value in [*parse_changes("config", config), *more]
+        for key, value in parse_changes("config", given.get("config"))
     ]
     if not base:
-        raise RefusalError("compare needs a config, such as --config quickstart, or a model.")
+        again = " resume goes with the comparison's other arguments." * ("resume" in given)
+        raise RefusalError(
+            f"compare needs a config, such as --config quickstart, or a model.{again}"
+        )
     description = describe(shared_arguments(base))
-    named = {"name": "comparison" if config is None else description.name}
+    named = {"name": description.name}
     if beneath := parse_changes("compare.configs", description.compare.get("configs")):
         base = beneath + base
         description = describe(shared_arguments(base))
     # They hold options only, and their paths mean nothing in advice that is read elsewhere.
     base = [change for change in base if change not in papers.values()]
-    return base, named | _stated(_with_names_as_spelled(description.compare, base))
+    stated = named | _stated(_with_names_as_spelled(description.compare, base))
+    if given.get("metric", stated.get("metric")) != stated.get("metric"):
+        stated = {key: value for key, value in stated.items() if key not in ("mode", "negligible")}
+    return base, stated

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import shlex
 import textwrap
 from pathlib import Path
 
@@ -51,7 +52,9 @@ def print_results(results: Results, page: Path, console: Console) -> None:
     for table in [*tables, cost_table(results)]:
         console.print(Text(f"\n{table.title}", "bold"), _drawn(table), sep="\n")
     console.print(Text(f"\n{method_note(results)} {robustness_note(results)}".rstrip()))
-    console.print(Text(f"Report: {page}"), soft_wrap=True)
+    resume = f"--resume {shlex.quote(str(page.parent))}"
+    again = f"To add seeds, arms or scores without training these runs again, add {resume}"
+    console.print(Text(f"{again}\nReport: {page}"), soft_wrap=True)
 
 
 def _cell(value: object) -> object:

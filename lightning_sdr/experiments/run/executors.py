@@ -110,6 +110,5 @@ def spread(tasks: Sequence[Task], executor: Executor) -> Iterator[tuple[Task, Fi
         yield futures[future], finished
     if lost:
         raise ChildProcessError(
-            f"{len(lost)} of {len(tasks)} runs did not finish ({lost[0]}); the same command "
-            "continues them."
+            f"{len(lost)} of {len(tasks)} runs did not finish ({lost[0]}); a resume continues them."
         )

@@ -77,9 +77,14 @@ class EarlyChecks(Callback):
             require(self._metric, logged, "validation")
 
 
-def _has_finite_weights(module: LightningModule) -> bool:
-    weights = (w.detach() for w in module.parameters() if not is_lazy(w) and w.requires_grad)
-    return all(weight.abs().amax() < _LARGEST_WEIGHT for weight in weights if weight.numel())
+def _count_extremes(module: LightningModule) -> torch.Tensor:
+    """Count the trained weights that are NaN, and those that are too large."""
+    counts = torch.zeros(2, dtype=torch.int64)
+    for weight in module.parameters():
+        if weight.requires_grad and not is_lazy(weight):
+            size = weight.detach().abs()
+            counts += torch.stack([size.isnan().sum(), (size >= _LARGEST_WEIGHT).sum()]).cpu()
+    return counts
 
 
 class _DivergedError(Exception):
@@ -87,11 +92,21 @@ class _DivergedError(Exception):
 
 
 class DivergenceWatch(Callback):
+    """Weights that were infinite before an epoch are a mask, so only new ones count."""
+
     def __init__(self) -> None:
         self._loss = torch.zeros(())
+        self._extremes: torch.Tensor | None = None
+
+    def _has_new_extremes(self, module: LightningModule) -> bool:
+        return self._extremes is not None and bool((_count_extremes(module) > self._extremes).any())
 
     def sees_divergence(self, module: LightningModule) -> bool:
-        return not (self._loss.isfinite().all() and _has_finite_weights(module))
+        return not self._loss.isfinite().all() or self._has_new_extremes(module)
+
+    @override
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._extremes = _count_extremes(pl_module)
 
     @override
     def on_before_backward(
@@ -101,10 +116,9 @@ class DivergenceWatch(Callback):
 
     @override
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if not trainer.sanity_checking:
-            self.on_train_epoch_end(trainer, pl_module)
+        self.on_train_epoch_end(trainer, pl_module)
 
     @override
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if not _has_finite_weights(pl_module):
+        if self._has_new_extremes(pl_module):
             raise _DivergedError

@@ -52,7 +52,7 @@ class Reporter:
         self._console.print(line, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
     @contextmanager
-    def showing(self) -> Iterator[None]:
+    def showing(self, how_to_resume: str) -> Iterator[None]:
         settings, names = self._plan.settings, ", ".join(self._plan.distinct_arms)
         where = "on Slurm" if settings.slurm else f"{settings.jobs} at a time"
         many = f"{self._runs:,} runs, {where}, of the arms {names}."
@@ -60,7 +60,7 @@ class Reporter:
         cores = min(self._runs, (os.cpu_count() or 1) // settings.threads)
         if settings.jobs == 1 and cores > 1 and not (settings.gpus or settings.slurm):
             self.say(f"On a CPU, --jobs {cores} would train {cores} of them at once.")
-        for note in self._plan.notes:
+        for note in (*self._plan.notes, how_to_resume):
             self.say(note)
         with _each_warning_once():
             yield
@@ -74,7 +74,7 @@ class Reporter:
 
     def found(self, stage: str, stored: list[Task], total: int) -> None:
         self._left -= sum(task.run.length for task in stored)
-        if stored:
+        if stored or (self._plan.settings.resume and not self._trained):
             self.say(f"{stage}: {len(stored)} of {total} are stored")
 
     def trained(self, line: str, task: Task, seconds: float) -> None:

@@ -23,6 +23,7 @@ from lightning_sdr.experiments.run.session import Session
 from lightning_sdr.experiments.stored import rounded
 from lightning_sdr.formats.floats import exactly
 from lightning_sdr.noise.batch_norm.refresh import remeasuring
+from lightning_sdr.noise.model.selection import input_widths
 
 VALIDATION = Probe("validation")
 REFRESH_BATCHES = 100
@@ -83,7 +84,8 @@ def _matrices(model: nn.Module) -> list[nn.Parameter]:
 def round_to_bits(model: nn.Module, probe: Probe) -> None:
     _matrices(model)
     rule = Rounding(probe.bits, group_size=probe.group_size, grid=probe.grid)
-    round_weights(model, rule, exclude=exactly(uneven_weights(model, probe.group_size)) or None)
+    uneven = uneven_weights(input_widths(model), probe.group_size)
+    round_weights(model, rule, exclude=exactly(uneven) or None)
 
 
 @torch.no_grad()
@@ -92,7 +94,8 @@ def add_noise(model: nn.Module, level: float, seed: int) -> None:
     generator = torch.Generator().manual_seed(derive_seed(seed, "weight noise"))
     for weight in _matrices(model):
         noise = torch.randn(weight.shape, generator=generator).to(weight.device)
-        weight.add_(noise * (level * weight.float().square().mean().sqrt()))
+        finite = weight[weight.isfinite()].float()  # A mask's entries are no weights.
+        weight.add_(noise * (level * finite.square().mean().sqrt().nan_to_num()))
 
 
 class _Prepare(Callback):

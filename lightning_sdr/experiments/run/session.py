@@ -85,7 +85,9 @@ class Session(Callback):
         folder.mkdir(parents=True, exist_ok=True)
         self.built = run.build(
             [self, *callbacks],
-            devices=1 if gpu is None or run.config["trainer"]["accelerator"] == "cpu" else [gpu],
+            devices=1
+            if gpu is None or run.config["trainer"].get("accelerator") == "cpu"
+            else [gpu],
             default_root_dir=folder,
             logger=_SilentLogger(folder),
         )

@@ -3,13 +3,10 @@
 import statistics
 from concurrent.futures import Executor
 from dataclasses import replace
-from functools import cache
 
-from lightning_sdr._errors import RefusalError
 from lightning_sdr.experiments.metrics import merit
 from lightning_sdr.experiments.records import FinishedRun
 from lightning_sdr.experiments.run.executors import executor_for, spread
-from lightning_sdr.experiments.run.inputs import changed, stamp
 from lightning_sdr.experiments.run.progress import Reporter
 from lightning_sdr.experiments.run.scoring import VALIDATION
 from lightning_sdr.experiments.run.tasks import Task
@@ -35,15 +32,9 @@ class Study:
         numbers = [score for score in scores if score is not None]
         return statistics.fmean(numbers) if len(numbers) == len(scores) else None
 
-    def carry_out(self) -> None:
+    def carry_out(self, how_to_resume: str) -> None:
         settings = self._settings
-        try:
-            (settings.output / "runs").mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise RefusalError(
-                f"Cannot create {error.filename} ({error.strerror}); choose another output."
-            ) from None
-        with self._reporter.showing(), executor_for(settings) as executor:
+        with self._reporter.showing(how_to_resume), executor_for(settings) as executor:
             trials = self._tune(executor) if settings.tuned else []
             final = {name: arm.run for name, arm in self.chosen.items()}
             self._perform("Training", self._tasks(final, trial=False), executor)
@@ -56,8 +47,7 @@ class Study:
             titration = [replace(task, settings=unwatched) for task in self._tasks(shorter)]
             self._perform("Shorter runs", titration, executor)
         for task in trials + titration:
-            with task.locked():
-                task.clear_scratch()
+            task.clear_scratch()
 
     def _tune(self, executor: Executor | None) -> list[Task]:
         arms, mode = self.plan.distinct_arms, self._settings.mode
@@ -84,14 +74,7 @@ class Study:
 
     def _perform(self, stage: str, tasks: list[Task], executor: Executor | None) -> None:
         unique, reporter = {task.run.key: task for task in tasks}, self._reporter
-        stored, replaced, stamp_once = {}, set(), cache(stamp)
-        for key, task in unique.items():
-            if (run := task.stored()) and (path := changed(run.inputs, stamp_once)):
-                replaced.add(path)
-            elif run:
-                stored[key] = run
-        for path in sorted(replaced):
-            reporter.say(f"{stage}: {path} has changed, so the runs that used it train again")
+        stored = {key: run for key, task in unique.items() if (run := task.stored())}
         reporter.found(stage, [unique[key] for key in stored.keys() - self._finished], len(unique))
         self._finished |= stored
         left = [

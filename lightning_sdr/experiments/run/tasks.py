@@ -11,7 +11,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from filelock import FileLock
 from lightning.fabric.utilities.warnings import PossibleUserWarning
 from msgspec import structs
 
@@ -19,7 +18,6 @@ from lightning_sdr._output import writing
 from lightning_sdr.experiments.metrics import require
 from lightning_sdr.experiments.options import Settings
 from lightning_sdr.experiments.records import RUN, FinishedRun, Probe, Score
-from lightning_sdr.experiments.run.inputs import Inputs, changed
 from lightning_sdr.experiments.run.scoring import VALIDATION, Scorer, all_probes
 from lightning_sdr.experiments.run.session import Session
 from lightning_sdr.experiments.run.training import Progress, Weights, load_intact, train
@@ -45,11 +43,6 @@ class Task:
     def scratch(self) -> Path:
         """Holds what only an unfinished run needs."""
         return self.folder / "scratch"
-
-    def locked(self) -> FileLock:
-        """Another comparison may be at the same run. The lock ends with its process."""
-        self.folder.mkdir(parents=True, exist_ok=True)
-        return FileLock(self.folder / "lock")
 
     def stored(self) -> FinishedRun | None:
         return RUN.read(self.folder / _RECORD) if (self.folder / _RECORD).exists() else None
@@ -101,7 +94,7 @@ def plain_lightning() -> Iterator[None]:
 def _reusable(task: Task) -> tuple[FinishedRun, Weights] | None:
     """Return the stored run, unless only training can give the scores that it lacks."""
     finished = task.stored()
-    if finished is None or changed(finished.inputs):
+    if finished is None:
         return None
     if task.settings.needs_validation and not finished.has_validation:
         return None  # Training says what is wrong, before its first step.
@@ -110,16 +103,12 @@ def _reusable(task: Task) -> tuple[FinishedRun, Weights] | None:
     return (finished, weights) if enough else None
 
 
-def _train_and_score(
-    task: Task, inputs: Inputs, gpu: int | None, progress: Progress | None
-) -> FinishedRun:
+def _train_and_score(task: Task, gpu: int | None, progress: Progress | None) -> FinishedRun:
     metric, scorer = task.settings.metric, None
     if reusable := _reusable(task):
         finished, weights = reusable
     else:
-        finished, weights, session = train(
-            task.run, task.settings, inputs, task.scratch, gpu, progress
-        )
+        finished, weights, session = train(task.run, task.settings, task.scratch, gpu, progress)
         task.store(finished, weights)
         scorer = Scorer(session, metric)
     scores = {score.probe: score for score in finished.scores}
@@ -133,8 +122,7 @@ def _train_and_score(
             scorer = Scorer(session, metric)
         scores[probe] = scorer.score(state, probe)
         require(metric, scores[probe].metrics or {}, probe.split)
-    stamps = inputs.stamps() | finished.inputs
-    finished = structs.replace(finished, scores=list(scores.values()), inputs=stamps)
+    finished = structs.replace(finished, scores=list(scores.values()))
     RUN.write(task.folder / _RECORD, finished)
     if not task.trial:
         task.clear_scratch()
@@ -146,12 +134,9 @@ def perform(task: Task, gpu: int | None = None, progress: Progress | None = None
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(task.settings.threads)
         stack.enter_context(plain_lightning())
-        stack.enter_context(task.locked())
         # A Trainer and its model refer to each other, so finished runs would pile up. Freezing
         # spares the collector the libraries' million objects.
         gc.freeze()
         stack.callback(gc.unfreeze)
         stack.callback(gc.collect)
-        inputs = Inputs(task.run.paths, task.settings.output, task.scratch)
-        stack.enter_context(inputs.watching())
-        return _train_and_score(task, inputs, gpu, progress)
+        return _train_and_score(task, gpu, progress)

@@ -8,7 +8,6 @@ import signal
 import time
 import warnings
 from collections.abc import Callable
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -24,18 +23,15 @@ from lightning_sdr._archives import check_intact
 from lightning_sdr._errors import RefusalError
 from lightning_sdr._seeding import derive_seed, seed_global_generator
 from lightning_sdr.callbacks.internals import metrics_of_running_loop, restart_training_batches
-from lightning_sdr.callbacks.shipping import rounding_callbacks
 from lightning_sdr.experiments.metrics import merit, scalars
 from lightning_sdr.experiments.options import Settings
 from lightning_sdr.experiments.records import FinishedRun
 from lightning_sdr.experiments.run.guards import DivergenceWatch, EarlyChecks, has_test
-from lightning_sdr.experiments.run.inputs import Inputs, changed
 from lightning_sdr.experiments.run.recording import Recorder
 from lightning_sdr.experiments.run.scoring import StateDict, best_weights
 from lightning_sdr.experiments.run.session import Session
 from lightning_sdr.experiments.run_spec import RunSpec, digest
 from lightning_sdr.recipes.checkpoints import safe_loading
-from lightning_sdr.recipes.stacking import is_ours
 
 Progress = Callable[[float], None]
 # By name: "last", and the best by a metric. None for those that a run diverged too early to have.
@@ -97,9 +93,8 @@ class EpochCheckpoint(Checkpoint):
         self._can_save = True
 
     def usable(self) -> Path | None:
-        """Return the checkpoint to continue from, if one loads and its data is unchanged."""
-        states = load_intact(self._path).get("callbacks")
-        return self._path if states and not changed(states.get(Inputs.__qualname__, {})) else None
+        """Return the checkpoint to continue from, if one loads."""
+        return self._path if load_intact(self._path) else None
 
     @override
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -156,15 +151,9 @@ class _BestWeights(Callback):
         self._validated = None
 
 
-def _seeds_itself(run: RunSpec) -> bool:
-    sections = [run.config["model"], run.config["data"]]
-    return all(section and is_ours(section["class_path"]) for section in sections)
-
-
 def train(
     run: RunSpec,
     settings: Settings,
-    inputs: Inputs,
     scratch: Path,
     gpu: int | None,
     progress: Progress | None,
@@ -176,9 +165,9 @@ def train(
     # A checkpoint that did not follow the best weights cannot continue a run that must.
     name = f"last-{digest(best_weights(settings))}" if settings.early_stopping else "last"
     checkpoint = EpochCheckpoint(scratch / f"{name}.ckpt", progress)
-    callbacks: list[Callback] = [inputs, recorder, divergence, checks, checkpoint]
+    callbacks: list[Callback] = [recorder, divergence, checks, checkpoint]
     callbacks += [best] * settings.early_stopping
-    callbacks += [] if _seeds_itself(run) else [SameBatches(run.seed)]
+    callbacks += [] if run.seeds_itself else [SameBatches(run.seed)]
     session = Session(run, scratch, gpu, callbacks)
     built, diverged = session.built, False
     try:
@@ -201,15 +190,12 @@ def train(
         if not divergence.sees_divergence(built.model):
             raise
         diverged = True
-    with ExitStack() as exact:  # Each score rounds for itself, and to any width.
-        for callback in () if diverged else rounding_callbacks(built.trainer):
-            exact.enter_context(callback.exact())
-        weights = {"last": None if diverged else _copy_weights(built.model)}
+    weights = {"last": None if diverged else _copy_weights(built.model)}
     if settings.early_stopping:
         weights[best_weights(settings)] = best.weights
     finished = FinishedRun(
         seed=run.seed,
-        config=run.config,
+        config=run.config | ({"shortened_to": run.shortened_to} if run.shortened_to else {}),
         dropout_off=run.dropout_off,
         diverged=diverged,
         device=built.trainer.strategy.root_device.type,
@@ -218,6 +204,5 @@ def train(
         has_validation=checks.has_validation,
         has_batch_norm=bool(session.trained_norms()),
         seconds=time.monotonic() - start,
-        inputs=inputs.stamps(),
     )
     return finished, weights, session

@@ -1,0 +1,125 @@
+"""Every run is trained, unless the user asks to go on in an earlier comparison's folder."""
+
+import json
+import os
+import shutil
+from functools import partial
+from pathlib import Path
+
+import pytest
+from lightning.pytorch.callbacks import EarlyStopping
+
+from lightning_sdr import RelativeNoise, WeightNoiseCallback
+from lightning_sdr._output import occupying
+from tests.experiments.conftest import FIRST, learned
+from tests.experiments.own_code import Regressor
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_without_resume_a_change_that_nothing_shows_still_counts(with_objects, monkeypatch):
+    def model():
+        return Regressor(lr=float(os.environ[f"APP_{'rate'.upper()}"]))
+
+    monkeypatch.setenv("APP_RATE", "0.05")
+    first = with_objects(model=model)
+    before = contents(first.directory)
+    monkeypatch.setenv("APP_RATE", "0.00001")
+    second = with_objects(model=model)
+    assert (first.directory, second.directory) == (FIRST, Path("comparisons/sums-2"))
+    assert learned(second) == learned(with_objects(model=lambda: Regressor(lr=1e-5)))
+    assert learned(second) != learned(first)
+    assert contents(first.directory) == before
+
+
+def test_a_resume_trains_only_what_is_new_and_keeps_the_earlier_results(regress, events):
+    first = regress()
+    regress(resume=FIRST)
+    assert (len(events("fit")), list(FIRST.glob("results-*"))) == (1, [])
+    unimportant = "{seed_everything: 7, trainer: {enable_progress_bar: false}}"
+    asked = {"seeds": 2, "arms": ["none", "no-dropout"]}
+    more = regress(unimportant, **asked, resume=str(FIRST), output="elsewhere")
+    assert (len(events("fit")), more.directory) == (4, FIRST)
+    assert json.loads((FIRST / "results-1.json").read_text()) == first.results
+    assert learned(more) == learned(regress(**asked))
+
+
+def noise(ratio):
+    return {"arms": {"a": WeightNoiseCallback(RelativeNoise(ratio))}}
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        lambda size: {"trainer": {"gradient_clip_val": size}},
+        lambda size: {"trainer": {"callbacks": [EarlyStopping("val_mse", min_delta=size)]}},
+        lambda size: {"model": partial(Regressor, lr=size)},
+        lambda size: {"model": lambda lr=size: Regressor(lr=lr)},
+        lambda size: {"model": Regressor, "arms": {"a": {"model.lr": size}}},
+        lambda size: {"arms": {"a": ["sdr", {"sdr.beta": size}]}},
+        noise,
+    ],
+    ids=["trainer", "callback", "partial", "default", "argument", "method", "rule"],
+)
+def test_a_setting_that_visibly_differs_is_trained_again(with_objects, events, setting):
+    with_objects(**setting(0.01))
+    with_objects(**setting(0.01), resume=FIRST)
+    assert len(events("fit")) == 1
+    with_objects(**setting(0.02), resume=FIRST)
+    assert len(events("fit")) == 2
+
+
+def test_a_changed_config_is_trained_again_and_the_user_is_told(regress, events, capsys):
+    regress()
+    changed = regress({"data.jitter": 0.5}, resume=FIRST, quiet=False)
+    assert "0 of 1 are stored" in capsys.readouterr().err
+    assert learned(changed) == learned(regress({"data.jitter": 0.5}))
+
+
+def test_what_an_object_holds_is_not_written_down(with_objects):
+    class Notifier(EarlyStopping):
+        def __init__(self, token):
+            super().__init__("val_mse")
+            self.token = token
+
+    task = {"model": lambda key="hunter2": Regressor(), "arms": {"a": Notifier("hunter2")}}
+    done = with_objects(**task)
+    assert not any(b"hunter2" in text for text in contents(done.directory).values())
+
+
+def test_an_interruption_says_how_to_go_on_even_when_quiet(regress, capsys):
+    Path("interrupt-0.5-1").touch()
+    with pytest.raises(InterruptedError):
+        regress()
+    assert f"call compare again with resume={str(FIRST)!r}" in capsys.readouterr().err
+
+
+def test_a_refusal_before_any_work_leaves_no_folder(regress, capsys):
+    with pytest.raises(ValueError, match="not logged"):
+        regress(metric="accuracy")
+    assert (list(Path("comparisons").iterdir()), capsys.readouterr().err) == ([], "")
+
+
+@pytest.mark.parametrize(
+    ("folder", "message"),
+    [("nowhere", "nowhere is no folder"), (".", "holds no comparison.json"), (3, "local folder")],
+)
+def test_only_a_comparisons_folder_is_resumed(regress, folder, message):
+    with pytest.raises(ValueError, match=message):
+        regress(resume=folder)
+    assert not list(Path().iterdir())
+
+
+def test_a_folder_that_is_in_use_is_refused(regress):
+    regress()
+    with occupying(FIRST), pytest.raises(ValueError, match="Another process"):
+        regress(resume=FIRST)
+
+
+def test_a_folder_of_the_first_format_is_resumed(regress):
+    folder = shutil.copytree(FIXTURES / "comparison-v1", Path("old"))
+    assert regress(resume=folder).directory == folder
