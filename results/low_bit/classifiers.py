@@ -34,11 +34,21 @@ from results.low_bit.sentences import (
 )
 from results.low_bit.task import Method, Step, ours
 
+CLIP = 2.5
 TIMED_TOKENS = {1: 16, 8: 64}
 
 
 def inputs(batch: Batch) -> Inputs:
     return batch["input_ids"], batch["attention_mask"]
+
+
+@torch.no_grad()
+def clip(model: nn.Module, bits: int) -> None:
+    """At 2 bits, a channel's largest weight would otherwise round most of the others to 0."""
+    for weight in model.parameters():
+        if bits == 2 and weight.dim() > 1:
+            limit = CLIP * weight.square().mean(1, keepdim=True).sqrt()
+            weight.clamp_(-limit, limit)
 
 
 class Classifier(HuggingFaceTask, OnnxStudy):
@@ -64,9 +74,9 @@ class Classifier(HuggingFaceTask, OnnxStudy):
         return model
 
     def method(self, bits: int) -> Method:
-        """Round the frozen embeddings once, where `frozen=True` would do so at every step."""
-
         def prepare(model: nn.Module, *run: Any) -> AbstractContextManager[Step]:
+            clip(model, bits)
+            # Once, where `frozen=True` would do it at every step.
             round_weights(model.network.get_input_embeddings(), self.rule(bits))
             return ours(self.rule(bits))(model, *run)
 
@@ -93,6 +103,8 @@ class Classifier(HuggingFaceTask, OnnxStudy):
 
     def write_ours(self, file: Path, bits: int, trained: bool, seed: int) -> None:
         model, rule = self.finished(bits if trained else None, seed), self.rule(bits)
+        if not trained:
+            clip(model, bits)
         to_onnx(model, rule, file, text(2, 16), int8_activations=True, dynamic_shapes=TEXT_SHAPES)
 
     def test_batches(self) -> Iterator[tuple[Inputs, Tensor]]:
