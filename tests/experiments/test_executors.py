@@ -12,7 +12,9 @@ from pathlib import Path
 
 import pytest
 
-from lightning_sdr.experiments.run.executors import ProcessExecutor
+from lightning_sdr.experiments.options import Settings
+from lightning_sdr.experiments.run.executors import in_processes
+from lightning_sdr.experiments.run.slurm import Lost
 from tests.experiments import own_code
 from tests.experiments.conftest import FIRST, NOISY_ARMS, learned
 from tests.helpers import free_port
@@ -147,8 +149,13 @@ def test_a_mistake_that_another_process_finds_is_still_the_users(with_objects):
 
 
 def test_each_process_keeps_one_gpu():
-    with ProcessExecutor(jobs=2, gpus=[3, 5], threads=1) as executor:
-        futures = [executor.submit(lambda gpu: (os.getpid(), gpu)) for _ in range(8)]
-        seen = {future.result() for future in futures}
+    calls = [lambda gpu: (os.getpid(), gpu)] * 8
+    seen = {seen for _, seen in in_processes(calls, Settings(jobs=2, gpus=[3, 5]))}
     assert sorted(gpu for _, gpu in seen) == [3, 5]
     assert len({process for process, _ in seen}) == 2
+
+
+def test_a_killed_process_loses_only_the_call_that_it_was_in():
+    calls = [lambda gpu: os.kill(os.getpid(), signal.SIGKILL), *[lambda gpu: "done"] * 2]
+    outcomes = dict(in_processes(calls, Settings(jobs=1)))
+    assert outcomes == {0: Lost("its process was killed"), 1: "done", 2: "done"}

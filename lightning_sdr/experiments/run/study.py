@@ -1,12 +1,12 @@
 """The order of a comparison: tune on validation data, and only then train and test every seed."""
 
 import statistics
-from concurrent.futures import Executor
+from contextlib import closing
 from dataclasses import replace
 
 from lightning_sdr.experiments.metrics import merit
 from lightning_sdr.experiments.records import FinishedRun
-from lightning_sdr.experiments.run.executors import executor_for, spread
+from lightning_sdr.experiments.run.executors import spread
 from lightning_sdr.experiments.run.progress import Reporter
 from lightning_sdr.experiments.run.scoring import VALIDATION
 from lightning_sdr.experiments.run.tasks import Task
@@ -34,10 +34,10 @@ class Study:
 
     def carry_out(self, how_to_resume: str) -> None:
         settings = self._settings
-        with self._reporter.showing(how_to_resume), executor_for(settings) as executor:
-            trials = self._tune(executor) if settings.tuned else []
+        with self._reporter.showing(how_to_resume):
+            trials = self._tune() if settings.tuned else []
             final = {name: arm.run for name, arm in self.chosen.items()}
-            self._perform("Training", self._tasks(final, trial=False), executor)
+            self._perform("Training", self._tasks(final, trial=False))
             shorter = {
                 f"{name}, {length} {run.unit}": run.shortened(length)
                 for length in settings.titrate
@@ -45,11 +45,11 @@ class Study:
             }
             unwatched = replace(settings, early_stopping=False)
             titration = [replace(task, settings=unwatched) for task in self._tasks(shorter)]
-            self._perform("Shorter runs", titration, executor)
+            self._perform("Shorter runs", titration)
         for task in trials + titration:
             task.clear_scratch()
 
-    def _tune(self, executor: Executor | None) -> list[Task]:
+    def _tune(self) -> list[Task]:
         arms, mode = self.plan.distinct_arms, self._settings.mode
         tried = {
             f"{arm.name}, setting {index}": arm.run
@@ -57,7 +57,7 @@ class Study:
             for arm in at_one_point
         }
         trials = self._tasks(tried, self._settings.tuning_seeds)
-        self._perform("Tuning", trials, executor)
+        self._perform("Tuning", trials)
         for name, points in arms.items():
             self.chosen[name] = max(points, key=lambda arm: merit(self.trial_score(arm), mode))
         return trials
@@ -72,7 +72,7 @@ class Study:
             for label, run in runs.items()
         ]
 
-    def _perform(self, stage: str, tasks: list[Task], executor: Executor | None) -> None:
+    def _perform(self, stage: str, tasks: list[Task]) -> None:
         unique, reporter = {task.run.key: task for task in tasks}, self._reporter
         stored = {key: run for key, task in unique.items() if (run := task.stored())}
         reporter.found(stage, [unique[key] for key in stored.keys() - self._finished], len(unique))
@@ -80,11 +80,16 @@ class Study:
         left = [
             task for key, task in unique.items() if key not in stored or task.missing(stored[key])
         ]
-        done = spread(left, executor) if executor else map(reporter.perform_here, left)
-        for count, (task, run) in enumerate(done, 1):
-            self._finished[task.run.key] = run
-            line = f"{stage} {count}/{len(left)}: {task.label}" + ", diverged" * run.diverged
-            if task.run.key in stored:
-                reporter.say(line)
-            else:
-                reporter.trained(line, task, run.seconds)
+        # One job stays here, so that Ctrl-C, a debugger and tracebacks work as in a fit.
+        elsewhere = self._settings.slurm or self._settings.jobs > 1
+        done = (
+            spread(left, self._settings) if elsewhere else (reporter.perform_here(t) for t in left)
+        )
+        with closing(done):
+            for count, (task, run) in enumerate(done, 1):
+                self._finished[task.run.key] = run
+                line = f"{stage} {count}/{len(left)}: {task.label}" + ", diverged" * run.diverged
+                if task.run.key in stored:
+                    reporter.say(line)
+                else:
+                    reporter.trained(line, task, run.seconds)
