@@ -7,8 +7,8 @@ model:
   prior_init_args: keep # An earlier overlay's dropout and compiling stay.
   init_args:
     backbone: resnet18.a1_in1k
-    frozen_share: 0.0 # 0.25 trains only ResNet-18's last stage, which is faster.
-    learning_rate: 0.001
+    frozen_share: 0.0
+    learning_rate: 0.0003
     weight_decay: 0.01
     channels_last: true
 data:

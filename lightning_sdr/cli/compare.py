@@ -5,6 +5,7 @@ import inspect
 import re
 from collections.abc import Sequence
 from difflib import get_close_matches
+from pathlib import Path
 from typing import Any
 
 from lightning_sdr._errors import RefusalError
@@ -100,13 +101,23 @@ def _refuse_misspelt_options(words: list[str]) -> None:
             raise RefusalError(f"{flag} is not an option; did you mean --{near[0]}?")
 
 
-def main(argv: Sequence[str]) -> None:
+def _split(argv: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
+    """Return the comparison's options, and the words that are left for the configs' parser."""
     try:
         parsed, config = _parser().parse_known_args(argv)
     except argparse.ArgumentError as error:
         raise RefusalError(f"{error}.") from None
     _refuse_misspelt_options(config)
-    options = vars(parsed)
+    return vars(parsed), config
+
+
+def main(argv: Sequence[str]) -> None:
+    options, config = _split(argv)
+    if "resume" in options and not config:
+        from lightning_sdr.experiments.run.folder import read_mark
+
+        argv = [*read_mark(Path(options["resume"]).expanduser()).arguments, *argv]
+        options, config = _split(argv)
     if len(options.get("seeds", ())) == 1:
         options["seeds"] = options["seeds"][0]
     for name, read in (("arms", _arms), ("grid", _grid), ("slurm", _slurm)):
@@ -122,4 +133,4 @@ def main(argv: Sequence[str]) -> None:
     else:
         from lightning_sdr.experiments.comparison import carry_out
 
-        carry_out(options, ["lightning-sdr", "compare", *argv])
+        carry_out(options, argv)

@@ -153,7 +153,8 @@ def _card_from_training_data(config: Config) -> DataCard:
     if not isinstance(data, ImageDataModule):
         raise RefusalError(
             "This run does not say how to read an image, as it used none of the image "
-            "DataModules in lightning_sdr.data."
+            "DataModules in lightning_sdr.data; use the checkpoint in Python, where "
+            "lightning_sdr.to_onnx exports any module."
         )
     notify("The checkpoint records no classes or preprocessing; taking them from the run's data.")
     data.follow(None)

@@ -46,10 +46,11 @@ class Comparison:
         }
 
 
-def _how_to_resume(command: Sequence[str] | None, settings: Settings, folder: Path) -> str:
-    if command is None:
+def _how_to_resume(arguments: Sequence[str], settings: Settings, folder: Path) -> str:
+    if not arguments:
         return f"call compare again with resume={str(folder)!r}"
-    return f"run: {shlex.join([*command, *([] if settings.resume else ['--resume', str(folder)])])}"
+    resume = [] if settings.resume else ["--resume", str(folder)]
+    return f"run: lightning-sdr compare {shlex.join([*arguments, *resume])}"
 
 
 def _write_reports(results: Results, folder: Path) -> None:
@@ -61,17 +62,17 @@ def _write_reports(results: Results, folder: Path) -> None:
     write_text(folder / "report.html", page.comparison_page(results), replace=True)
 
 
-def carry_out(given: dict[str, Any], command: Sequence[str] | None = None) -> Comparison:
-    """Compare with the `given` options, which came from that `command` if from any."""
+def carry_out(given: dict[str, Any], arguments: Sequence[str] = ()) -> Comparison:
+    """Compare with the `given` options, which a command has read from those `arguments`, if any."""
     with plain_lightning():
         plan = make_plan(given)
     settings = plan.settings
-    resuming = partial(_how_to_resume, command, settings)
+    resuming = partial(_how_to_resume, arguments, settings)
 
     def interrupted(folder: Path) -> None:
         print(f"The finished work is kept. To go on, {resuming(folder)}", file=sys.stderr)
 
-    with comparison_folder(settings, interrupted) as folder:
+    with comparison_folder(settings, list(arguments), interrupted) as folder:
         study = Study(replace(plan, settings=replace(settings, output=folder)))
         # A process that is killed outright has no chance to say it.
         study.carry_out(f"If this is cut short, {resuming(folder)}")

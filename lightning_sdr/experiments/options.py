@@ -30,7 +30,7 @@ class Options:
         metric: The main metric, without its val/ or test/.
         mode: min or max: which way is better, if the name does not tell.
         negligible: The largest difference in the metric that does not matter; by default a
-            thousandth of the baseline's score, and at most a hundredth of what a share lacks to 1.
+            thousandth of the baseline's score, or for an accuracy a hundredth of its error if less.
         seeds: How many seeds, or which.
         grid: Values to try for each dotted key, or a list of whole settings. Each arm keeps its
             best on validation data. An arm's own grid multiplies this one, and holds its method's

@@ -46,9 +46,12 @@ class _Stored(Struct, frozen=True, omit_defaults=True):
 
 
 class Started(_Stored, frozen=True):
-    """Marks a folder as a comparison's, which can be resumed."""
+    """Marks a folder as a comparison's, which can be resumed.
 
-    name: str
+    `arguments` are those of the last command that worked in it, and empty after a call in Python.
+    """
+
+    arguments: list[str] = []
 
 
 class Probe(_Stored, frozen=True):
@@ -209,6 +212,8 @@ class Results(_Stored, frozen=True, kw_only=True):
     noise_draws: int
     confidence: Annotated[float, Meta(gt=0, lt=1)]
     negligible: Number | None = None
+    # Until the fourth version, BatchNorm's statistics were measured before the rounding.
+    norms_follow_rounding: bool = False
     target: Number | None
     versions: dict[str, str]
     config: Json
@@ -265,7 +270,7 @@ COMPARISON = Format("lightning-sdr comparison", 1, Started, "compare again witho
 RUN = Format("lightning-sdr run", 3, FinishedRun, "delete its folder, and that run trains again")
 RESULTS = Format(
     "lightning-sdr results",
-    3,
+    4,
     Results,
     "restore it, or compare again",
     {1: _name_the_first_grid, 2: _reword_training_loss},

@@ -56,7 +56,7 @@ class Stack:
             meant = f"--{words[0]}" if "=" in words[0] else f"--config {words[0]}"
             raise RefusalError(f"Unexpected argument {words[0]!r}; did you mean {meant}?")
         self.short_flags = {flag.replace(".init_args", "") for flag, _ in flags}
-        # Those, and the flags that the methods' settings in configs stand for.
+        # Those, and the flags that the configs' settings of methods, model and data stand for.
         self.stated = set(self.short_flags)
         # The keys at the top of the configs and flags.
         self.keys: set[str] = set()
@@ -175,6 +175,7 @@ class Stack:
                 section = _mapping(config.get(key), key, source)
                 if "init_args" in section:
                     config[key]["init_args"] = _mapping(section["init_args"], "init_args", source)
+                self.stated |= {f"--{key}.{name}" for name in section.get("init_args", section)}
         if config:
             self.keys |= config.keys()
             self._common.append(f"--config={dump_config(config)}")
@@ -247,6 +248,8 @@ def _find(value: str) -> Path:
     if path.exists():
         return path
     hint = suggestion(path.stem, packaged_paths(), "`lightning-sdr configs` lists the names.")
+    if path.suffix:
+        hint = suggestion(str(path), list(map(str, path.parent.glob("*.y*ml"))), hint)
     raise RefusalError(f"{value!r} is neither a packaged config nor a file; {hint}")
 
 

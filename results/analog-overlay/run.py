@@ -18,11 +18,12 @@ from lightning_sdr.recipes import build, resolve
 
 SEEDS, DRAWS = range(3), 5
 SPLITS = {"train": range(600), "val": range(600, 1200), "test": range(1200, 1797)}
+LAST_STAGE = "--model.frozen_share 0.25 --model.learning_rate 0.001"
 ARMS = {
-    "plain": "--model.frozen_share 0.25",
-    "plain, all layers": "--model.frozen_share 0",
-    "analog, frozen": "--config analog --model.frozen_share 0.25",
-    "analog, all layers": "--config analog --model.frozen_share 0",
+    "plain": LAST_STAGE,
+    "plain, all layers": "",
+    "analog, frozen": f"--config analog {LAST_STAGE}",
+    "analog, all layers": "--config analog",
 }
 QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
 

@@ -71,6 +71,18 @@ def test_the_config_that_lightning_cli_prints_is_compared_as_it_is(capsys, monke
     )
 
 
+def test_an_argument_that_a_link_would_have_set_is_named():
+    plan = make_plan({"config": ["base.yaml", *CLASSES, "--model.lr=0.05"], "metric": "mse"})
+    (note,) = plan.notes
+    assert "defaults: model.batch_norm=False, data.notes=None, data.workers=0. " in note
+
+
+def test_a_misspelt_file_gets_its_neighbours_name(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["compare", "--config", "bse.yaml", *CLASSES])
+    assert "did you mean 'base.yaml'?" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("split", [lambda text: [text], str.split])
 def test_arms_can_be_a_mapping(split):
     arms = split("{paper: [sdr], slow: [{model.lr: 1e-3}]}")
@@ -108,6 +120,6 @@ def test_the_command_that_an_interruption_prints_goes_on_where_it_stopped(capsys
         said = capsys.readouterr().err
         command = shlex.split(said.partition("To go on, run: ")[2].splitlines()[0])
         assert (command[-2:], command.count("--resume")) == (["--resume", "my results/base-1"], 1)
-    main(command[1:])
+    main(["compare", "--resume", "my results/base-1"])  # The folder remembers the rest.
     assert [epoch for _, epoch in happened("epoch")] == [0, 1, 1, 1, 0, 1]
     assert [path.name for path in Path("my results").iterdir()] == ["base-1"]

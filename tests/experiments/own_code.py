@@ -109,6 +109,12 @@ class TwoRates(Regressor):
         self.norm = nn.Dropout(0.1)
 
 
+class NormInside(Regressor):
+    def __init__(self):
+        super().__init__(rate=0.0)
+        self.network[1] = nn.BatchNorm1d(16)
+
+
 class FrozenNorm(Regressor):
     def __init__(self):
         super().__init__(batch_norm=True)

@@ -113,3 +113,10 @@ def test_the_narrowest_width_is_advised_on_first_with_what_it_costs_unrounded():
     rounded, exact = advice(*measures)
     assert re.match("With 2-bit weights: Use rounding.* worse, by 0.02", rounded.text)
     assert exact.arm is None
+
+
+def test_more_seeds_are_advised_while_any_arm_has_too_few_for_a_verdict():
+    arms = {"steady": [0.81, 0.83], "close": [0.79999, 0.81998]}
+    (given,) = advice(measure(arms, base=BASE[:2]))
+    assert "It takes more seeds to judge steady" in given.text
+    assert "will not help" not in given.text

@@ -6,10 +6,13 @@ from pathlib import Path
 import pytest
 import torch
 from scipy import stats
+from torch.utils.data import DataLoader
 
 from lightning_sdr.experiments.run import scoring
 from tests.experiments import own_code
 from tests.experiments.own_code import Points, Regressor
+
+STOPPER = {"class_path": "EarlyStopping", "init_args": {"monitor": "val_loss"}}
 
 
 def measure(done, split, condition="final"):
@@ -84,10 +87,11 @@ def test_arms_that_equal_the_control_are_named_and_not_run(regress, events):
     done = regress(arms=["dropout", "sdr", "sdr+dropout"])
     assert done.verdicts == {
         "dropout": "identical to as is",
+        "no-dropout": "no verdict: one seed",
         "sdr": "no verdict: one seed",
         "sdr+dropout": "identical to sdr",
     }
-    assert len(events("fit")) == 2
+    assert len(events("fit")) == 3
 
 
 @pytest.mark.slow
@@ -154,6 +158,25 @@ def test_robustness_is_scored_after_refreshing_batch_norm(regress):
     assert scores["refreshed"] != pytest.approx(trained, rel=1e-3)
     assert measure(done, "test", "weight_noise")["none"]["mean"] > scores["refreshed"]
     assert measure(done, "validation", "bits")["none"]["mean"] != scores["bits"]
+
+
+def test_a_rounded_score_has_the_batch_norm_statistics_of_the_rounded_weights(with_objects):
+    inputs = (train := Points(0, 48)).inputs
+    loaders = DataLoader(train, 48), DataLoader(Points(1, 32), 32), DataLoader(Points(2, 32), 32)
+    done = with_objects(model=own_code.NormInside, data=lambda: loaders, bits=[2, 3])
+    (path,) = done.directory.glob("runs/*/weights.pt")
+    scores = [
+        m for m in done.results["measures"] if (m["split"], m["condition"]) == ("test", "bits")
+    ]
+    assert len(scores) == 2
+    for score in scores:
+        model = own_code.NormInside().eval()
+        model.load_state_dict(torch.load(path, weights_only=True)["last"])
+        first, norm, _, last = model.network
+        for layer in (first, last):
+            round_by_hand(layer, score["level"], layer.in_features)
+        norm.running_var, norm.running_mean = torch.var_mean(first(inputs).detach(), 0)
+        assert score["arms"]["as is"]["mean"] == pytest.approx(error_on_test_data(model), rel=1e-3)
 
 
 @pytest.mark.parametrize("grid", ["signed", pytest.param("torchao", marks=pytest.mark.slow)])
@@ -224,6 +247,7 @@ def test_results_keep_relative_paths_relative(regress, tmp_path):
         ({"trainer.limit_val_batches": 0}, {"titrate": [1]}, "need validation data", 0),
         ({}, {"bits": [4], "group_size": 3}, r"divides none .* \[4, 16\]", 0),
         ({}, {"titrate": [3]}, "below the full run's 3 epochs", 0),
+        ({"trainer.callbacks": [STOPPER]}, {}, "conditioned on metric `val_loss`", 1),
         ({"trainer.devices": 2}, {}, "one device.*--jobs", 0),
     ],
 )

@@ -140,14 +140,15 @@ def test_an_edited_file_is_named_with_its_field(old, new, field):
         RESULTS.read(Path("edited.json"))
 
 
-@pytest.mark.parametrize(("version", "grid"), [(2, "torchao"), (3, "signed")])
+@pytest.mark.parametrize(("version", "grid"), [(2, "torchao"), (3, "signed"), (4, "signed")])
 def test_later_formats_are_read_whole_and_keep_the_name_of_their_grid(version, grid):
     path = FIXTURE.with_name(f"results-v{version}.json")
     written, read = json.loads(path.read_text(encoding="utf-8")), RESULTS.read(path)
-    written |= {"version": 3, "measures": list(map(with_todays_words, written["measures"]))}
+    written |= {"version": 4, "measures": list(map(with_todays_words, written["measures"]))}
     contents = RESULTS.contents(read)
     for arm, stored in zip(contents.pop("arms"), written.pop("arms"), strict=True):
         assert {key: arm[key] for key in stored} == stored
     assert contents == written
     assert {measure.grid for measure in read.measures} == {None, grid}
     assert grid in robustness_note(read)
+    assert read.norms_follow_rounding == (version == 4)

@@ -11,6 +11,7 @@ from lightning.pytorch.callbacks import EarlyStopping
 
 from lightning_sdr import RelativeNoise, WeightNoiseCallback
 from lightning_sdr._output import occupying
+from lightning_sdr.experiments.run.folder import read_mark
 from tests.experiments.conftest import FIRST, learned
 from tests.experiments.own_code import Regressor
 
@@ -122,4 +123,5 @@ def test_a_folder_that_is_in_use_is_refused(regress):
 
 def test_a_folder_of_the_first_format_is_resumed(regress):
     folder = shutil.copytree(FIXTURES / "comparison-v1", Path("old"))
+    assert read_mark(folder).arguments == ["--config", "quickstart"]
     assert regress(resume=folder).directory == folder

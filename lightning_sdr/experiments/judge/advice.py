@@ -6,6 +6,7 @@ import statistics
 from lightning_sdr.experiments.judge.verdicts import (
     NO_DIFFERENCE,
     ONE_SCORE,
+    TOO_FEW,
     TOO_SMALL,
     seeds_to_detect,
     usual_negligible,
@@ -96,7 +97,7 @@ class _Reading:
         exact = main.arms[name]
         if self._measure is not main and exact.verdict == "worse" and exact.difference:
             loss = abs(exact.difference)
-            sentences.append(f"With the final weights as they are it is worse, by {loss:.2g}.")
+            sentences.append(f"With its exact final weights it is worse, by {loss:.2g}.")
         sentences += [f"{other} also beat {self._name}." for other in better[1:]]
         sentences += self._unproven_rival(name)
         arm = next(arm for arm in self._results.arms if arm.name == name)
@@ -119,8 +120,8 @@ class _Reading:
         if not (ours and theirs):
             return ""
         if abs(ours / theirs - 1) < _SAME_TIME:
-            return f", and takes about the same time an epoch as {self._name}"
-        return f", and takes {ours / theirs:.2f} times as long an epoch as {self._name}"
+            return ", and takes about the same time an epoch as the baseline"
+        return f", and takes {ours / theirs:.2f} times as long an epoch as the baseline"
 
     def _unjudged(self) -> str:
         if any(row.interval for row in self._others.values()):
@@ -157,6 +158,10 @@ class _Reading:
 
     def _missed(self) -> list[str]:
         """Say how large a gain may be hidden, and what would bring it out."""
+        if unjudged := self._with(TOO_FEW):
+            return [
+                f"It takes more seeds to judge {', '.join(unjudged)}; run again with --seeds 5."
+            ]
         if not (undecided := self._with(NO_DIFFERENCE)):
             return []
         negligible = self._negligible()
@@ -190,7 +195,9 @@ def advise(results: Results) -> list[Advice]:
     advice: list[Advice] = []
     for measure in [*asked, main] if len(main.arms) > 1 else [main]:
         one = _Reading(results, measure).advice()
-        situation = _SITUATIONS.get(measure.condition, "With the final weights as they are: ")
+        situation = _SITUATIONS.get(
+            measure.condition, "With the exact final weights, not rounded or perturbed: "
+        )
         opening = situation.format(measure.level) if asked and len(main.arms) > 1 else ""
         repeated = any(earlier.arm == one.arm for earlier in advice)
         advice.append(Advice(opening + one.text, one.arm, "" if repeated else one.usage))

@@ -147,6 +147,7 @@ def judge_study(study: Study) -> Results:
         noise_draws=settings.noise_draws,
         confidence=CONFIDENCE,
         negligible=settings.negligible,
+        norms_follow_rounding=True,
         target=rounded(target, _DIGITS),
         versions={"python": platform.python_version()} | {n: version(n) for n in _LIBRARIES},
         config=plan.config,

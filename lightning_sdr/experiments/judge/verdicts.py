@@ -14,8 +14,9 @@ CONFIDENCE = 0.95
 POWER = 0.8
 NO_DIFFERENCE = "no difference detected"
 TOO_SMALL = "too small to matter"
+TOO_FEW = "no verdict: too few seeds"
 ONE_SCORE = "no verdict: every seed gave the same score"
-# A score that counts examples can differ by the same amount in two or three seeds by chance.
+# A score that counts examples can tie, or differ alike, in two or three seeds by chance.
 _FEWEST_SEEDS_WITHOUT_SPREAD = 4
 
 Values = Sequence[float | None]
@@ -61,8 +62,8 @@ def judge(
     rounding = 1e-6 * max(map(abs, [*ours, *theirs]))
     if all(max(side) - min(side) <= rounding for side in (ours, theirs)):
         return structs.replace(scores, verdict=ONE_SCORE)
-    if error <= rounding < abs(mean) and seeds < _FEWEST_SEEDS_WITHOUT_SPREAD:
-        return structs.replace(scores, verdict="no verdict: too few seeds")
+    if error <= rounding and seeds < _FEWEST_SEEDS_WITHOUT_SPREAD:
+        return structs.replace(scores, verdict=TOO_FEW)
     margin = error * _critical(seeds, comparisons)
     if abs(mean) <= max(margin, rounding):
         verdict = NO_DIFFERENCE

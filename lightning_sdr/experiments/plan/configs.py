@@ -1,5 +1,6 @@
 """Runs from configs and flags, which are adapted to factories and callbacks."""
 
+import inspect
 import json
 import re
 import sys
@@ -49,6 +50,14 @@ def _split_callbacks(config: Json) -> tuple[list[Json], list[Json]]:
         adds_noise = isinstance(kind, type) and issubclass(kind, NOISE_CALLBACKS)
         (noisy if adds_noise else others).append(entry)
     return noisy, others
+
+
+def _at_their_defaults(section: Json | None) -> Json:
+    if not section or is_ours(section["class_path"]):
+        return {}
+    usual = inspect.signature(resolve_name(section["class_path"])).parameters
+    arguments = section.get("init_args", {}).items()
+    return {name: one for name, one in arguments if name in usual and one == usual[name].default}
 
 
 def _resolve(changes: list[Change]) -> Json:
@@ -129,7 +138,7 @@ class Configs(Source):
         stated = given.keys() - {"callbacks", *self._objects}
         base = [*base, *((f"trainer.{key}", given[key]) for key in sorted(stated))]
         self._base, self.flags, stack = _split_flags(base)
-        self.overlays = stack.suited_overlays()
+        self.overlays, self._stated = stack.suited_overlays(), stack.stated
         self._config = _resolve(self._base)
         self.is_own_model = not is_ours(self._config["model"]["class_path"])
         noisy, others = _split_callbacks(self._config)
@@ -159,6 +168,18 @@ class Configs(Source):
     @override
     def would_add_noise(self, key: str) -> bool:
         return _is_flag(key, self.overlays) and not _uses(self._config, key)
+
+    @override
+    def cautions(self) -> list[str]:
+        """A LightningCLI leaves the arguments that it links out of its configs."""
+        defaults = [
+            f"{key}.{name}={value!r}"
+            for key in ("model", "data")
+            for name, value in _at_their_defaults(self._config[key]).items()
+            if f"--{key}.{name}" not in self._stated
+        ]
+        advice = "If your own CLI links or sets one of those, give its value as a flag."
+        return [f"Left at their defaults: {', '.join(defaults)}. {advice}"] if defaults else []
 
     @override
     def unused_flags(self, arms: list[Arm]) -> list[str]:

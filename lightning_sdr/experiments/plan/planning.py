@@ -130,7 +130,7 @@ def _cautions(arms: Arms, settings: Settings, source: Source) -> list[str]:
     ]
     if uneven := left_exact(settings, source):
         notes.append(f"group_size does not fit {some_names(uneven)}, so those are not rounded.")
-    return notes
+    return notes + source.cautions()
 
 
 def _source(given: Mapping[str, Any], base: list[Change]) -> Source:

@@ -148,7 +148,7 @@ def read_configs(given: Mapping[str, Any]) -> tuple[list[Change], Json]:
         for key, value in parse_changes("config", given.get("config"))
     ]
     if not base:
-        again = " resume goes with the comparison's other arguments." * ("resume" in given)
+        again = " Give resume with the arguments of that comparison." * ("resume" in given)
         raise RefusalError(
             f"compare needs a config, such as --config quickstart, or a model.{again}"
         )

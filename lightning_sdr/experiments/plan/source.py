@@ -44,6 +44,9 @@ class Source(ABC):
     def would_add_noise(self, key: str) -> bool:
         return is_method_key(key) and self.shared.config.get(key.partition(".")[0]) is None
 
+    def cautions(self) -> list[str]:
+        return []
+
     def unused_flags(self, arms: list[Arm]) -> list[str]:
         return []
 

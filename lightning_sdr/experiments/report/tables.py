@@ -98,8 +98,8 @@ def _steps_to_target(arm: ArmResult) -> str:
     if (reached := arm.steps_to_target) is None:
         return ""
     seeds = len(reached.values)
-    median = "not reached" if reached.median is None else f"{reached.median:,}"
-    return f"{median} ({seeds - reached.values.count(None)} of {seeds} seeds)"
+    share = f"reached by {seeds - reached.values.count(None)} of {seeds} seeds"
+    return share if reached.median is None else f"{reached.median:,} ({share})"
 
 
 def _shortest_run(arm: ArmResult) -> str:
@@ -173,8 +173,13 @@ def robustness_note(results: Results) -> str:
             f"each {group}."
         )
     if any(measure.condition == "refreshed" for measure in measures):
+        when = (
+            "after any rounding and before"
+            if results.norms_follow_rounding
+            else "before any rounding or"
+        )
         sentences.append(
-            "For the refreshed scores, and before any rounding or noise, every arm's BatchNorm "
-            "statistics were measured again at its unperturbed weights."
+            "For the refreshed scores, and those under rounding or noise, every arm's BatchNorm "
+            f"statistics were measured again, {when} noise."
         )
     return " ".join(sentences)

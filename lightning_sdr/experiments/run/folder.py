@@ -26,36 +26,42 @@ def _new_folder(settings: Settings) -> Path:
         raise RefusalError(
             f"Cannot create {error.filename} ({error.strerror}); choose another output."
         ) from None
-    COMPARISON.write(folder / COMPARISON_FILE, Started(settings.name))
     return folder
 
 
-def check_resumable(folder: Path) -> None:
+def read_mark(folder: Path) -> Started:
     if not (folder / COMPARISON_FILE).is_file():
         problem = f"holds no {COMPARISON_FILE}" if folder.is_dir() else "is no folder"
         raise RefusalError(
             f"resume takes the folder that a comparison printed, such as comparisons/NAME-1, but "
             f"{folder} {problem}; leave resume out to train every run."
         )
-    COMPARISON.read(folder / COMPARISON_FILE)
+    return COMPARISON.read(folder / COMPARISON_FILE)
 
 
 @contextmanager
-def comparison_folder(settings: Settings, interrupted: Callable[[Path], None]) -> Iterator[Path]:
+def comparison_folder(
+    settings: Settings, arguments: list[str], interrupted: Callable[[Path], None]
+) -> Iterator[Path]:
     """Yield the folder, and call `interrupted` if the block ends early and leaves work in it."""
-    if settings.resume:
-        check_resumable(settings.resume)
+    earlier = settings.resume and read_mark(settings.resume)
     folder = settings.resume or _new_folder(settings)
     with occupying(folder):
+        COMPARISON.write(folder / COMPARISON_FILE, Started(arguments))
         try:
             yield folder
         except BaseException as error:
-            has_work = any(folder.glob("runs/*/run.json")) or any(folder.rglob("*.ckpt"))
-            if has_work or not is_bad_input(error):
-                interrupted(folder)
-            elif not settings.resume:
+            if earlier and is_bad_input(error):
+                COMPARISON.write(folder / COMPARISON_FILE, earlier)
+            elif is_bad_input(error) and not any(map(_is_work, folder.rglob("*"))):
                 shutil.rmtree(folder, ignore_errors=True)
+            else:
+                interrupted(folder)
             raise
+
+
+def _is_work(path: Path) -> bool:
+    return path.name == "run.json" or path.suffix == ".ckpt"
 
 
 def set_aside(path: Path) -> None:

@@ -74,8 +74,8 @@ class Reporter:
 
     def found(self, stage: str, stored: list[Task], total: int) -> None:
         self._left -= sum(task.run.length for task in stored)
-        if stored or (self._plan.settings.resume and not self._trained):
-            self.say(f"{stage}: {len(stored)} of {total} are stored")
+        if stored or (total and self._plan.settings.resume and not self._trained):
+            self.say(f"{stage}: {len(stored)} of {total} are stored with these settings")
 
     def trained(self, line: str, task: Task, seconds: float) -> None:
         first, jobs = not self._trained, min(task.settings.jobs, self._runs)

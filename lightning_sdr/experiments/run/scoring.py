@@ -124,11 +124,13 @@ class Scorer:
             for callback in session.given_callbacks
             if not type(callback).__module__.startswith(("lightning.", "lightning_sdr."))
         ]
-        self._refreshed: StateDict | None = None
+        self._refreshed: dict[int, StateDict] = {}
 
     def score(self, weights: StateDict, probe: Probe) -> Score:
         if probe.refreshed:
-            weights = self._refreshed = self._refreshed or self._refresh(weights, probe.split)
+            if probe.bits not in self._refreshed:
+                self._refreshed[probe.bits] = self._refresh(weights, probe)
+            weights = self._refreshed[probe.bits]
 
         def load(module: LightningModule) -> None:
             module.load_state_dict(weights)
@@ -151,14 +153,15 @@ class Scorer:
             loaders = loop(self._built.model, datamodule=self._built.data, verbose=False)
         return scalars({name: value for logged in loaders for name, value in logged.items()}, split)
 
-    def _refresh(self, weights: StateDict, split: Split) -> StateDict:
+    def _refresh(self, weights: StateDict, probe: Probe) -> StateDict:
         """Return `weights` with BatchNorm statistics measured afresh on training batches.
 
-        The batches take the place of `split`'s. That needs no `forward`, runs the DataModule's
-        transfer hooks, and leaves dropout and every other noise off.
+        They are measured at the rounded weights, as a model that ships has them, but without a
+        score's noise, which nobody knows beforehand. The batches take the place of the split's.
+        That needs no `forward`, runs the DataModule's transfer hooks, and leaves dropout off.
         """
         trainer, model, data = self._built.trainer, self._built.model, self._built.data
-        stage = "test" if split == "test" else "val"
+        stage = "test" if probe.split == "test" else "val"
         loader, limit = f"{stage}_dataloader", f"limit_{stage}_batches"
 
         def training_batches() -> Iterator[Any]:
@@ -169,6 +172,8 @@ class Scorer:
 
             def start(module: LightningModule) -> None:
                 module.load_state_dict(weights)
+                if probe.bits:
+                    round_to_bits(module, probe)
                 stack.enter_context(remeasuring(self._session.trained_norms()))
 
             source = model if data is None else data
@@ -176,7 +181,7 @@ class Scorer:
             stack.callback(setattr, source, loader, getattr(source, loader))
             setattr(source, loader, training_batches)
             setattr(trainer, limit, REFRESH_BATCHES)
-            self._evaluate(split, start)
+            self._evaluate(probe.split, start)
         state = model.state_dict()
         measured = [name for name in state if name.endswith(("running_mean", "running_var"))]
         return weights | {name: state[name].clone() for name in measured}

@@ -31,6 +31,7 @@ from lightning_sdr.experiments.run.recording import Recorder
 from lightning_sdr.experiments.run.scoring import StateDict, best_weights
 from lightning_sdr.experiments.run.session import Session
 from lightning_sdr.experiments.run_spec import RunSpec, digest
+from lightning_sdr.recipes.building import refusing_bad_settings
 from lightning_sdr.recipes.checkpoints import safe_loading
 
 Progress = Callable[[float], None]
@@ -172,7 +173,7 @@ def train(
     built, diverged = session.built, False
     try:
         # Scoring then meets the generators as `setup` did, so a random split comes out the same.
-        with isolate_rng():
+        with isolate_rng(), refusing_bad_settings(built.trainer):
             built.trainer.fit(
                 built.model,
                 datamodule=built.data,
