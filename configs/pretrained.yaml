@@ -8,7 +8,7 @@ model:
   init_args:
     backbone: resnet18.a1_in1k
     frozen_share: 0.0
-    learning_rate: 0.0003
+    learning_rate: 0.0006
     weight_decay: 0.01
     channels_last: true
 data:

@@ -14,6 +14,8 @@ compare:
   keep_weights: false
   arms:
     last stage, 0.001: {model.frozen_share: 0.25, model.learning_rate: 0.001}
+    last stage, 0.0006: {model.frozen_share: 0.25, model.learning_rate: 0.0006}
     last stage, 0.0003: {model.frozen_share: 0.25, model.learning_rate: 0.0003}
     all layers, 0.001: {model.frozen_share: 0, model.learning_rate: 0.001}
+    all layers, 0.0006: {model.frozen_share: 0, model.learning_rate: 0.0006}
     all layers, 0.0003: {model.frozen_share: 0, model.learning_rate: 0.0003}
