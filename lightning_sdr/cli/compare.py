@@ -111,13 +111,22 @@ def _split(argv: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
     return vars(parsed), config
 
 
+def _without_resume(argv: Sequence[str]) -> list[str]:
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--resume")
+    return parser.parse_known_args(argv)[1]
+
+
 def main(argv: Sequence[str]) -> None:
     options, config = _split(argv)
-    if "resume" in options and not config:
+    arguments = _without_resume(argv)
+    flags = {word.partition("=")[0] for word in config}
+    if "resume" in options and flags.isdisjoint(("--config", "-c", "--model", "--data")):
         from lightning_sdr.experiments.run.folder import read_mark
 
-        argv = [*read_mark(Path(options["resume"]).expanduser()).arguments, *argv]
-        options, config = _split(argv)
+        earlier = read_mark(Path(options["resume"]).expanduser()).arguments
+        options, config = _split([*earlier, *argv])
+        arguments = earlier + arguments
     if len(options.get("seeds", ())) == 1:
         options["seeds"] = options["seeds"][0]
     for name, read in (("arms", _arms), ("grid", _grid), ("slurm", _slurm)):
@@ -133,4 +142,4 @@ def main(argv: Sequence[str]) -> None:
     else:
         from lightning_sdr.experiments.comparison import carry_out
 
-        carry_out(options, argv)
+        carry_out(options, arguments)

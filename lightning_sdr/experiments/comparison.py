@@ -13,7 +13,7 @@ from rich.console import Console
 
 from lightning_sdr._output import write_text
 from lightning_sdr.experiments.judge.results import judge_study
-from lightning_sdr.experiments.options import Options, Settings
+from lightning_sdr.experiments.options import Options
 from lightning_sdr.experiments.plan.planning import make_plan
 from lightning_sdr.experiments.records import RESULTS, Results
 from lightning_sdr.experiments.report import page
@@ -46,11 +46,10 @@ class Comparison:
         }
 
 
-def _how_to_resume(arguments: Sequence[str], settings: Settings, folder: Path) -> str:
+def _how_to_resume(arguments: Sequence[str], folder: Path) -> str:
     if not arguments:
         return f"call compare again with resume={str(folder)!r}"
-    resume = [] if settings.resume else ["--resume", str(folder)]
-    return f"run: lightning-sdr compare {shlex.join([*arguments, *resume])}"
+    return f"run: lightning-sdr compare {shlex.join([*arguments, '--resume', str(folder)])}"
 
 
 def _write_reports(results: Results, folder: Path) -> None:
@@ -67,7 +66,7 @@ def carry_out(given: dict[str, Any], arguments: Sequence[str] = ()) -> Compariso
     with plain_lightning():
         plan = make_plan(given)
     settings = plan.settings
-    resuming = partial(_how_to_resume, arguments, settings)
+    resuming = partial(_how_to_resume, arguments)
 
     def interrupted(folder: Path) -> None:
         print(f"The finished work is kept. To go on, {resuming(folder)}", file=sys.stderr)

@@ -48,7 +48,7 @@ class _Stored(Struct, frozen=True, omit_defaults=True):
 class Started(_Stored, frozen=True):
     """Marks a folder as a comparison's, which can be resumed.
 
-    `arguments` are those of the last command that worked in it, and empty after a call in Python.
+    `arguments` are those of the last command that worked in it, if any did.
     """
 
     arguments: list[str] = []

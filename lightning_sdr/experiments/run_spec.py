@@ -36,7 +36,7 @@ _LIGHTNING_DEFAULT_EPOCHS = 1000
 
 
 def digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]
 
 
 def _as_data_module(made: Any) -> LightningDataModule:
@@ -62,6 +62,7 @@ class RunSpec:
     Attributes:
         trainer: Makes the Trainer's arguments, with its other callbacks as a list.
         config: The settings as plain data, for the key and the report. Nothing is built from it.
+        calls: The callbacks as a user would write them.
         identity: Stands in the key for the arm, and for what shows of the user's objects.
         seeds_itself: The model and the data are ours, and keep the batches the same in every arm.
         shortened_to: A length in place of the Trainer's.
@@ -71,6 +72,7 @@ class RunSpec:
     data: Callable[[], Any] | None
     trainer: Callable[[], dict[str, Any]]
     callbacks: Sequence[Any]
+    calls: Sequence[str]
     config: Json
     identity: str = ""
     seeds_itself: bool = False
@@ -80,7 +82,7 @@ class RunSpec:
 
     @cached_property
     def settings_key(self) -> str:
-        trainer = self.config["trainer"] | TRAINER_OPTIONS
+        trainer = sorted(p for p in self.config["trainer"].items() if p[0] not in TRAINER_OPTIONS)
         config = self.config | {"trainer": trainer, "seed_everything": None}
         return digest([config, self.dropout_off, self.shortened_to])
 
@@ -141,7 +143,7 @@ class Arm:
     Attributes:
         changes: The values that differ from the shared config's, by dotted key.
         flags: The arguments with which `fit` trains it, if it can.
-        objects: Those in its changes that no config could hold.
+        objects: The keys and ids of those in its changes that no config could hold.
     """
 
     name: str
@@ -149,7 +151,7 @@ class Arm:
     run: RunSpec
     changes: Json
     flags: list[str] | None
-    objects: list[Any]
+    objects: list[tuple[str, int]]
 
 
 @dataclass(frozen=True)

@@ -47,7 +47,7 @@ def build(
     **trainer_options: Any,
 ) -> Run:
     """Seed, then make what `config` describes. `trainer_options` replace the config's own."""
-    seed = config.get("seed_everything", 0) if seed is None else seed
+    seed = next(one for one in (seed, config.get("seed_everything"), 0) if one is not None)
     if seed is not False:
         check_integer("seed_everything", seed, 0, 2**32 - 1)
         seed_everything(seed, workers=True, verbose=False)
@@ -113,7 +113,7 @@ def make_trainer(options: dict[str, Any]) -> Trainer:
         check_integer("trainer.devices", int(options["devices"]), 1, _MAX_DEVICES)
     try:
         trainer = Trainer(**options)
-    except (MisconfigurationException, ValueError) as error:
+    except (MisconfigurationException, TypeError, ValueError) as error:
         raise RefusalError(f"trainer: {' '.join(str(error).split())}") from None
     if type(trainer.strategy.checkpoint_io) is TorchCheckpointIO:
         trainer.strategy.checkpoint_io = AtomicCheckpointIO()

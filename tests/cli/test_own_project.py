@@ -120,6 +120,8 @@ def test_the_command_that_an_interruption_prints_goes_on_where_it_stopped(capsys
         said = capsys.readouterr().err
         command = shlex.split(said.partition("To go on, run: ")[2].splitlines()[0])
         assert (command[-2:], command.count("--resume")) == (["--resume", "my results/base-1"], 1)
-    main(["compare", "--resume", "my results/base-1"])  # The folder remembers the rest.
+    main(
+        ["compare", "--resume", "my results/base-1", "--model.rate=0.4"]
+    )  # The folder remembers the rest.
     assert [epoch for _, epoch in happened("epoch")] == [0, 1, 1, 1, 0, 1]
     assert [path.name for path in Path("my results").iterdir()] == ["base-1"]

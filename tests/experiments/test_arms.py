@@ -4,10 +4,11 @@ import re
 import shlex
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
-from lightning_sdr import Rounding, WeightNoiseCallback
+from lightning_sdr import RelativeNoise, Rounding, WeightNoiseCallback
 from lightning_sdr.data import DigitsDataModule
 from lightning_sdr.experiments.judge.usage import usage
 from lightning_sdr.experiments.metrics import bare_name, known_mode
@@ -158,6 +159,39 @@ def test_bits_are_scored_on_the_grid_that_the_users_own_rounding_trains_for():
 def test_sdr_for_a_users_model_is_the_callback_with_its_defaults(task):
     (arm,) = make_plan(task | {"metric": "mse", "arms": ["sdr"]}).arms["sdr"]
     assert "callbacks = [StochasticDeltaRule()]" in usage(arm)
+
+
+class Percent(RelativeNoise):
+    def __init__(self, ratio: float = 1.0):
+        super().__init__(ratio / 100)
+
+
+def test_a_configs_rule_is_advised_with_the_arguments_that_it_was_given():
+    rule = {"class_path": Percent, "init_args": {"ratio": 5.0}}
+    made = make_plan({"config": TASK, "metric": "mse", "arms": {"a": {"weight_noise.rule": rule}}})
+    assert "[WeightNoiseCallback(rule=Percent(ratio=5.0))]" in usage(made.arms["a"][0])
+
+
+def test_a_configs_own_noise_is_advised_once():
+    config = [TASK, "--trainer.callbacks+=lightning_sdr.StochasticDeltaRule"]
+    (arm,) = make_plan({"config": config, "metric": "mse", "arms": ["sdr"]}).arms["own-noise"]
+    assert arm.changes == {"callbacks": ["StochasticDeltaRule()"]}
+    assert usage(arm).splitlines()[1:] == [
+        "callbacks = [StochasticDeltaRule()]  # Add these to your Trainer's."
+    ]
+
+
+def test_the_baseline_may_be_the_model_without_its_dropout():
+    arms = plan(TASK, metric="mse", baseline="no-dropout", arms=["no-dropout+sdr"])
+    assert [run.dropout_off for (run,) in arms.values()] == [False, True, True]
+
+
+def test_arms_that_differ_in_where_an_object_goes_are_no_twins_and_arrays_stay_short():
+    small, large = np.zeros(10**5, "float32"), np.zeros(10**5)
+    arms = {"a": {"model.x": small, "model.y": large}, "b": {"model.y": small, "model.x": large}}
+    made = make_plan({"model": lambda x=0, y=0: own_code.Regressor(), "arms": arms})
+    assert made.twins == {}
+    assert len(usage(made.arms["a"][0])) < 500
 
 
 def test_sdr_takes_the_values_of_a_recipe_or_of_the_users_config():

@@ -3,11 +3,16 @@
 import json
 import os
 import shutil
+import subprocess
+import sys
+from argparse import Namespace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 import pytest
 from lightning.pytorch.callbacks import EarlyStopping
+from omegaconf import OmegaConf
 
 from lightning_sdr import RelativeNoise, WeightNoiseCallback
 from lightning_sdr._output import occupying
@@ -49,6 +54,37 @@ def test_a_resume_trains_only_what_is_new_and_keeps_the_earlier_results(regress,
     assert learned(more) == learned(regress(**asked))
 
 
+@dataclass
+class Experiment:
+    inner: object
+
+    def model(self):
+        return Regressor()
+
+
+MANY = {f"option_{index}": index for index in range(200)}
+
+
+def nested(size):
+    return Experiment(Experiment({"optimizer": [Experiment(size)]}))
+
+
+def unresolved(size):
+    return OmegaConf.create({"lr": size, "checkpoint": "???"})
+
+
+def from_settings(settings):
+    return Regressor()
+
+
+def with_default(size):
+    class Net(Regressor):
+        def __init__(self, lr=size):
+            super().__init__(lr=lr)
+
+    return Net
+
+
 def noise(ratio):
     return {"arms": {"a": WeightNoiseCallback(RelativeNoise(ratio))}}
 
@@ -63,8 +99,12 @@ def noise(ratio):
         lambda size: {"model": Regressor, "arms": {"a": {"model.lr": size}}},
         lambda size: {"arms": {"a": ["sdr", {"sdr.beta": size}]}},
         noise,
+        lambda size: {"model": partial(from_settings, settings=nested(size))},
+        lambda size: {"model": partial(from_settings, Namespace(**MANY, lr=size))},
+        lambda size: {"model": partial(from_settings, unresolved(size))},
+        lambda size: {"model": Experiment(size).model},
+        lambda size: {"model": with_default(size)},
     ],
-    ids=["trainer", "callback", "partial", "default", "argument", "method", "rule"],
 )
 def test_a_setting_that_visibly_differs_is_trained_again(with_objects, events, setting):
     with_objects(**setting(0.01))
@@ -72,6 +112,32 @@ def test_a_setting_that_visibly_differs_is_trained_again(with_objects, events, s
     assert len(events("fit")) == 1
     with_objects(**setting(0.02), resume=FIRST)
     assert len(events("fit")) == 2
+
+
+KEY_IN_A_NEW_PROCESS = """
+import logging, os
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from lightning_sdr import StochasticDeltaRule
+from lightning_sdr.experiments.plan.planning import make_plan
+from tests.experiments.own_code import Regressor
+
+stopper = EarlyStopping("val_mse")
+stopper.journal, stopper.itself = logging.getLogger("mine"), stopper
+trainer = {"callbacks": [ModelCheckpoint(f"models/{os.getpid()}"), stopper]}
+arms = {"a": [StochasticDeltaRule(), {"model.parts": {"query", "key", "value", "output"}}]}
+given = {"model": lambda parts=(): Regressor(), "trainer": trainer, "arms": arms, "metric": "mse"}
+print(make_plan(given).arms["a"][0].run.key)
+"""
+
+
+@pytest.mark.slow
+def test_a_run_is_known_again_in_another_process():
+    def key(hash_seed):
+        variables = {"PYTHONPATH": os.pathsep.join(sys.path), "PYTHONHASHSEED": hash_seed}
+        command = [sys.executable, "-c", KEY_IN_A_NEW_PROCESS]
+        return subprocess.check_output(command, env=os.environ | variables)
+
+    assert key("1") == key("2")
 
 
 def test_a_changed_config_is_trained_again_and_the_user_is_told(regress, events, capsys):

@@ -49,3 +49,11 @@ def test_a_save_that_dies_halfway_leaves_the_old_checkpoint_whole(monkeypatch):
     assert written_to[0].parent == Path("saved").absolute()
     assert load("saved/last.ckpt")["global_step"] == 1
     assert [path.name for path in Path("saved").iterdir()] == ["last.ckpt"]
+
+
+def test_a_null_seed_is_the_default_one():
+    configs = [
+        resolve(["--config=quickstart", *flag]) for flag in ([], ["-c={seed_everything: null}"])
+    ]
+    first, second = (next(build(one, logger=False).model.parameters()) for one in configs)
+    assert first.equal(second)

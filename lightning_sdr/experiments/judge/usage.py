@@ -4,7 +4,6 @@ import re
 import shlex
 
 import lightning_sdr
-from lightning_sdr.experiments.plan.describing import as_python
 from lightning_sdr.experiments.plan.source import is_method_key
 from lightning_sdr.experiments.run_spec import Arm
 
@@ -17,7 +16,7 @@ def usage(arm: Arm) -> str:
     for key, value in arm.changes.items():
         if key != "callbacks" and not is_method_key(key):
             lines.append(f"# Set {key} to {value!r}.")
-    if callbacks := ", ".join(map(as_python, arm.run.callbacks)):
+    if callbacks := ", ".join(arm.run.calls):
         if names := sorted(set(re.findall(r"(\w+)\(", callbacks)) & set(dir(lightning_sdr))):
             lines.insert(0, f"from lightning_sdr import {', '.join(names)}")
         lines.append(f"callbacks = [{callbacks}]  # Add these to your Trainer's.")

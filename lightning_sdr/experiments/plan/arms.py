@@ -75,6 +75,8 @@ def _named_arms(
     if method := source.noise_in(source.shared.config):
         raise noisy_control(method)
     known = stated if isinstance(stated, Mapping) else {}
+    if source.as_written and settings.baseline in (DROPOUT, NO_DROPOUT):
+        names = [*names, settings.baseline]
     if source.as_written and DROPOUT in names and DROPOUT not in known:
         names = [*names, NO_DROPOUT]  # The baseline has the dropout, so this asks the question.
     as_is = source.as_written and CONTROL not in (*names, settings.baseline)

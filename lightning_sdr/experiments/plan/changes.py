@@ -7,6 +7,8 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from lightning_sdr._errors import RefusalError
 from lightning_sdr._names import is_a
 from lightning_sdr.experiments.plan.describing import plain
@@ -18,10 +20,14 @@ CALLBACK = "callback"  # The key of a callback object.
 MOST_SETTINGS = 1000
 
 
-def _class_path(value: object) -> str:
-    if not isinstance(value, type):
-        raise TypeError
-    return f"{value.__module__}.{value.__qualname__}"
+def _as_in_a_config(value: object) -> Any:
+    if isinstance(value, type):
+        return f"{value.__module__}.{value.__qualname__}"
+    if isinstance(value, np.ndarray):
+        return value.tolist()
+    if isinstance(value, Mapping):
+        return plain(dict(value))
+    raise TypeError
 
 
 def parse_changes(owner: str, written: object) -> list[Change]:
@@ -59,8 +65,8 @@ def as_arguments(changes: Sequence[Change]) -> list[str]:
     arguments = []
     for key, value in changes:
         try:
-            value = _class_path(value) if isinstance(value, type) else plain(value)
-            text = value if isinstance(value, str) else json.dumps(value, default=_class_path)
+            value = _as_in_a_config(value) if isinstance(value, type) else plain(value)
+            text = value if isinstance(value, str) else json.dumps(value, default=_as_in_a_config)
         except TypeError:
             raise RefusalError(
                 f"{key} must be a class or plain data, since each run builds its own objects, "
@@ -85,11 +91,10 @@ def check_grid_size(owner: str, size: int) -> None:
 def grid_points(owner: str, grid: object) -> list[dict[str, Any]]:
     """Return every combination of a mapping's lists, or a list of mappings as it is."""
     grid = {} if grid is None else grid
-    if isinstance(grid, Mapping) and all(
-        isinstance(plain(v), list) and len(v) for v in grid.values()
-    ):
+    kinds = (list, tuple, np.ndarray)
+    if isinstance(grid, Mapping) and all(isinstance(v, kinds) and len(v) for v in grid.values()):
         check_grid_size(owner, math.prod(map(len, grid.values())))
-        lists = [one if isinstance(one, list | tuple) else plain(one) for one in grid.values()]
+        lists = [one.tolist() if isinstance(one, np.ndarray) else one for one in grid.values()]
         return [dict(zip(grid, values, strict=True)) for values in itertools.product(*lists)]
     if isinstance(grid, list | tuple) and grid and all(isinstance(one, Mapping) for one in grid):
         check_grid_size(owner, len(grid))

@@ -15,10 +15,10 @@ from typing_extensions import override
 from lightning_sdr._errors import RefusalError
 from lightning_sdr.experiments.options import FILE_KEYS, Options
 from lightning_sdr.experiments.plan.changes import CALLBACK, Change, as_arguments, shared_arguments
-from lightning_sdr.experiments.plan.describing import objects_in, visible
+from lightning_sdr.experiments.plan.describing import as_python, objects_in, visible
 from lightning_sdr.experiments.plan.settings import checked, read_configs
-from lightning_sdr.experiments.plan.source import Source, is_method_key
-from lightning_sdr.experiments.plan.trainers import read_trainer
+from lightning_sdr.experiments.plan.source import Source, is_method_key, method_calls
+from lightning_sdr.experiments.plan.trainers import read_trainer, without_neutralised
 from lightning_sdr.experiments.run_spec import (
     NOISE_CALLBACKS,
     TRAINER_OPTIONS,
@@ -97,20 +97,23 @@ class _Makers:
 
 def _as_run(config: Json, trainer_objects: dict[str, Any]) -> RunSpec:
     noisy, others = _split_callbacks(config)
-    callbacks = building.method_callbacks(config)
+    callbacks, calls = building.method_callbacks(config), method_calls(config)
     if noisy:
         callbacks += building.trainer_arguments({"trainer": {"callbacks": noisy}})["callbacks"]
+        calls += (added := list(map(as_python, noisy)))
+        trainer = config["trainer"] | {"callbacks": others or None}
+        config = config | {"trainer": trainer, "callbacks": added}
     named = set(re.findall(r'"__main__\.(\w+)', json.dumps(config)))
     makers = _Makers(
-        config | {"trainer": config["trainer"] | {"callbacks": others}},
+        config,
         {name: one for name, one in vars(sys.modules["__main__"]).items() if name in named},
         trainer_objects,
     )
     ours = all(config[key] and is_ours(config[key]["class_path"]) for key in ("model", "data"))
     data = makers.data if config["data"] else None
-    identity = digest(visible(trainer_objects))
+    identity = digest(visible(without_neutralised(trainer_objects)))
     return RunSpec(
-        makers.model, data, makers.trainer, callbacks, config, identity, seeds_itself=ours
+        makers.model, data, makers.trainer, callbacks, calls, config, identity, seeds_itself=ours
     )
 
 
@@ -145,7 +148,7 @@ class Configs(Source):
         self.own_noise = [("trainer.callbacks+", entry) for entry in noisy]
         self.own_noise += [(CALLBACK, callback) for callback in noisy_objects]
         if noisy:
-            self._base.append(("trainer.callbacks", others))
+            self._base.append(("trainer.callbacks", others or None))
             self._config = _resolve(self._base)
 
     @override
@@ -157,7 +160,12 @@ class Configs(Source):
             stack += flags + [one for one in changes if _is_flag(one[0], self.overlays)]
             config = _resolve(stack)
         for_fit = is_ours(config["model"]["class_path"]) and not self._objects
-        return _as_run(config, self._objects), as_arguments(stack) if for_fit else None
+        objects = {
+            key: one
+            for key, one in self._objects.items()
+            if key == "callbacks" or config["trainer"][key] == self._config["trainer"][key]
+        }
+        return _as_run(config, objects), as_arguments(stack) if for_fit else None
 
     @override
     def noise_in(self, config: Json) -> str | None:

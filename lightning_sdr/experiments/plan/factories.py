@@ -13,9 +13,9 @@ from typing_extensions import override
 
 from lightning_sdr._errors import RefusalError
 from lightning_sdr.experiments.plan.changes import CALLBACK, Change, as_arguments
-from lightning_sdr.experiments.plan.describing import shown, visible
-from lightning_sdr.experiments.plan.source import Source, is_method_key
-from lightning_sdr.experiments.plan.trainers import read_trainer
+from lightning_sdr.experiments.plan.describing import as_python, shown, visible
+from lightning_sdr.experiments.plan.source import Source, is_method_key, method_calls
+from lightning_sdr.experiments.plan.trainers import read_trainer, without_neutralised
 from lightning_sdr.experiments.run_spec import RunSpec, digest
 from lightning_sdr.recipes.building import method_callbacks
 from lightning_sdr.recipes.resolving import resolve_methods
@@ -72,9 +72,11 @@ class Factories(Source):
             raise RefusalError(
                 f"data.{min(arguments['data'])} is set, but there is no data factory."
             )
-        bound = {k: _bound(k, one, arguments[k]) for k, one in factories.items() if one is not None}
+        wanted = ["model"] if factories["data"] is None else list(factories)
+        bound = {key: _bound(key, factories[key], arguments[key]) for key in wanted}
         methods = resolve_methods(as_arguments(of_methods)) if of_methods else {}
         trainer, noisy = read_trainer(self._trainer | arguments["trainer"])
+        bearing = without_neutralised(trainer)
         config = {
             key: {"factory": "yours" if factories[key] is self._factories[key] else factories[key]}
             | arguments[key]
@@ -85,7 +87,18 @@ class Factories(Source):
             data=bound.get("data"),
             trainer=partial(deepcopy, trainer),
             callbacks=[*method_callbacks(methods), *noisy],
-            config=shown({"trainer": trainer} | config | methods),
-            identity=digest(list(map(visible, (*bound.values(), *trainer.values())))),
+            calls=[*method_calls(methods), *map(as_python, noisy)],
+            config=shown({"trainer": bearing} | config | methods),
+            identity=digest(
+                list(
+                    map(
+                        visible,
+                        (
+                            *bound.values(),
+                            *(bearing[key] for key in sorted(bearing) if key != "devices"),
+                        ),
+                    )
+                )
+            ),
         )
         return run, None

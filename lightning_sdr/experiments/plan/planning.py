@@ -112,7 +112,7 @@ def _arms(
 
 def _twins(arms: Arms, baseline: str) -> dict[str, str]:
     def known_by(name: str) -> frozenset[object]:
-        return frozenset((arm.run.settings_key, *map(id, arm.objects)) for arm in arms[name])
+        return frozenset((arm.run.settings_key, *arm.objects) for arm in arms[name])
 
     originals: dict[object, str] = {}
     twins = {

@@ -6,7 +6,7 @@ from functools import cached_property
 
 from lightning_sdr._errors import RefusalError
 from lightning_sdr.experiments.plan.changes import CALLBACK, Change, flatten
-from lightning_sdr.experiments.plan.describing import as_python, objects_in, visible
+from lightning_sdr.experiments.plan.describing import as_call, as_python, objects_in, visible
 from lightning_sdr.experiments.plan.inspection import Inspection, inspect_model
 from lightning_sdr.experiments.run_spec import Arm, RunSpec, digest
 from lightning_sdr.experiments.stored import Json
@@ -17,6 +17,10 @@ DROPOUT, NO_DROPOUT = "dropout", "no-dropout"
 
 def is_method_key(key: str) -> bool:
     return key.partition(".")[0] in METHODS
+
+
+def method_calls(config: Json) -> list[str]:
+    return [as_call(kind, config[key]) for key, kind in METHODS.items() if config.get(key)]
 
 
 class Source(ABC):
@@ -80,16 +84,19 @@ class Source(ABC):
         for key in ("devices", "num_nodes"):
             if run.config["trainer"].get(key) != self.shared.config["trainer"].get(key):
                 raise RefusalError(f"compare trains each run on one device; no arm may set {key}.")
-        usual, objects = flatten(self.shared.config), list(objects_in(changes))
+        usual = flatten(self.shared.config)
+        objects = [(key, one) for key, value in changes for one in objects_in(value)]
         changed = {key: one for key, one in flatten(run.config).items() if one != usual.get(key)}
-        if callbacks:
-            changed["callbacks"] = list(map(as_python, callbacks))
+        if calls := list(map(as_python, callbacks)):
+            changed["callbacks"] = changed.get("callbacks", []) + calls
         # Two functions in a grid may look alike, and then only their places tell them apart.
         told_apart = place if list(objects_in(point)) else None
         run = replace(
             run,
             callbacks=[*run.callbacks, *callbacks],
+            calls=[*run.calls, *calls],
             dropout_off=no_overlays[0] in changes,
             identity=digest([run.identity, name, list(map(visible, objects)), told_apart]),
         )
-        return Arm(name, point, run, changed, None if callbacks else flags, objects)
+        ids = [(key, id(one)) for key, one in objects]
+        return Arm(name, point, run, changed, None if callbacks else flags, ids)

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint, ModelSummary, ProgressBar
 
 from lightning_sdr._checks import check_integer
 from lightning_sdr._errors import RefusalError
@@ -36,3 +37,10 @@ def read_trainer(given: object) -> tuple[dict[str, Any], list[Any]]:
     used = {key: value for key, value in given.items() if key not in ignored}
     used["callbacks"] = [one for one in callbacks if not isinstance(one, NOISE_CALLBACKS)]
     return used, [one for one in callbacks if isinstance(one, NOISE_CALLBACKS)]
+
+
+def without_neutralised(trainer: dict[str, Any]) -> dict[str, Any]:
+    """Leave out the callbacks that do nothing in a comparison, as they must not change a key."""
+    idle = ModelCheckpoint | ModelSummary | ProgressBar
+    callbacks = [one for one in trainer.get("callbacks", []) if not isinstance(one, idle)]
+    return trainer | {"callbacks": callbacks}

@@ -47,7 +47,9 @@ def comparison_folder(
     earlier = settings.resume and read_mark(settings.resume)
     folder = settings.resume or _new_folder(settings)
     with occupying(folder):
-        COMPARISON.write(folder / COMPARISON_FILE, Started(arguments))
+        COMPARISON.write(
+            folder / COMPARISON_FILE, Started(arguments) if arguments or not earlier else earlier
+        )
         try:
             yield folder
         except BaseException as error:
