@@ -174,8 +174,9 @@ class Stack:
             if not isinstance(config.get(key), str):
                 section = _mapping(config.get(key), key, source)
                 if "init_args" in section:
-                    config[key]["init_args"] = _mapping(section["init_args"], "init_args", source)
-                self.stated |= {f"--{key}.{name}" for name in section.get("init_args", section)}
+                    section = _mapping(section["init_args"], "init_args", source)
+                    config[key]["init_args"] = section
+                self.stated |= {f"--{key}.{name}" for name in section}
         if config:
             self.keys |= config.keys()
             self._common.append(f"--config={dump_config(config)}")
