@@ -14,7 +14,6 @@ import pytest
 
 from lightning_sdr.experiments.options import Settings
 from lightning_sdr.experiments.run.executors import in_processes
-from lightning_sdr.experiments.run.slurm import Lost
 from tests.experiments import own_code
 from tests.experiments.conftest import FIRST, NOISY_ARMS, learned
 from tests.helpers import free_port
@@ -158,4 +157,4 @@ def test_each_process_keeps_one_gpu():
 def test_a_killed_process_loses_only_the_call_that_it_was_in():
     calls = [lambda gpu: os.kill(os.getpid(), signal.SIGKILL), *[lambda gpu: "done"] * 2]
     outcomes = dict(in_processes(calls, Settings(jobs=1)))
-    assert outcomes == {0: Lost("its process was killed"), 1: "done", 2: "done"}
+    assert list(map(str, outcomes.values())) == ["its process was killed", "done", "done"]

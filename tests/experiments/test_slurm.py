@@ -7,10 +7,7 @@ import signal
 import subprocess
 import sys
 import time
-from functools import partial
-from itertools import count
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 
@@ -32,32 +29,21 @@ def install(name, text):
 def start(tmp_path, monkeypatch):
     Path("bin").mkdir()
     monkeypatch.setenv("PATH", f"{tmp_path / 'bin'}{os.pathsep}{os.environ['PATH']}")
-    monkeypatch.setattr(slurm, "_SECONDS_BETWEEN_QUERIES", 0)
+    monkeypatch.setattr(slurm, "_SECONDS_BETWEEN_QUERIES", 0.01)
     monkeypatch.setattr(slurm, "_SECONDS_BETWEEN_LOOKS", 0.01)
     for name in ("srun", "scancel", "sacct"):
         install(name, "")
     install("sbatch", SBATCH)
     install("squeue", "echo 70")
+    started = []
 
-    def outcomes(calls=(int,), jobs=0, **parameters):
-        return slurm.on_slurm(calls, Settings(output=tmp_path, slurm=parameters, jobs=jobs))
+    def executor(jobs=0, **parameters):
+        started.append(slurm.SlurmExecutor(tmp_path / "logs", parameters, jobs))
+        return started[-1]
 
-    return outcomes
-
-
-def at_each_look(monkeypatch, action):
-    """Call `action` with the number of each look at the jobs, in place of the wait before it."""
-    looks = count(1)
-    clock = SimpleNamespace(monotonic=time.monotonic, sleep=lambda _: action(next(looks)))
-    monkeypatch.setattr(slurm, "time", clock)
-
-
-def interrupt_at(last):
-    def action(look):
-        if look == last:
-            raise KeyboardInterrupt
-
-    return action
+    yield executor
+    for one in started:
+        one.shutdown(cancel_futures=True)
 
 
 def asked(**parameters):
@@ -93,9 +79,11 @@ def test_more_than_a_run_can_use_is_refused(start, parameters):
 
 def test_jobs_holds_for_all_arrays_together(start, monkeypatch):
     monkeypatch.setattr(slurm, "_ARRAY_SIZE", 5)
-    at_each_look(monkeypatch, interrupt_at(1))
-    with pytest.raises(KeyboardInterrupt):
-        next(start([int] * 11, jobs=3, dependency="afterok:9", array_parallelism=4))
+    monkeypatch.setattr(slurm, "_SECONDS_BETWEEN_QUERIES", 60)
+    executor = start(jobs=3, dependency="afterok:9", array_parallelism=4)
+    with executor.array():
+        for _ in range(11):
+            executor.submit(int)
     scripts = [path.read_text() for path in sorted(Path().glob("script*"))]
     assert [re.findall("--(?:array|dependency)=(.*)", script) for script in scripts] == [
         ["0-4%3", "afterok:9"],
@@ -104,52 +92,49 @@ def test_jobs_holds_for_all_arrays_together(start, monkeypatch):
     ]
 
 
+def wait_for_queries(count):
+    while not Path("queries").exists() or len(Path("queries").read_text()) < count:
+        time.sleep(0.01)
+
+
 @pytest.mark.parametrize("variable", ["SQUEUE_STATES", "SQUEUE_PARTITION", "SQUEUE_NAMES"])
 def test_the_users_filters_hide_no_job(start, monkeypatch, variable):
     monkeypatch.setenv(variable, "other")
     monkeypatch.setenv("SCANCEL_STATE", "RUNNING")
     install("squeue", f'echo >> queries; [ -n "${variable}" ] || echo 70')
     install("scancel", 'echo "$SCANCEL_STATE$*" > cancelled')
-    at_each_look(monkeypatch, interrupt_at(5))
-    with pytest.raises(KeyboardInterrupt):
-        next(start())
-    assert (Path("queries").read_text(), Path("cancelled").read_text()) == ("\n" * 4, "70\n")
+    future = (executor := start()).submit(int)
+    wait_for_queries(4)
+    executor.shutdown(cancel_futures=True)
+    assert (future.done(), Path("cancelled").read_text()) == (False, "70\n")
 
 
 @pytest.mark.parametrize("fault", [b"\0", b"#!/bin/sh\nexit 1", b"#!/bin/sh\nexec sleep 9"])
 def test_a_queue_that_does_not_answer_neither_loses_a_job_nor_hangs(start, monkeypatch, fault):
     monkeypatch.setattr(slurm, "_SECONDS_FOR_AN_ANSWER", 0.05)
     Path("bin/squeue").write_bytes(fault)
-
-    def finish(look):
-        if look == 4:
-            Path("slurm/70_0_result.pkl").write_bytes(pickle.dumps(("success", 7)))
-
-    at_each_look(monkeypatch, finish)
-    assert list(start()) == [(0, 7)]
+    future = start().submit(int)
+    time.sleep(0.3)
+    Path("result").write_bytes(pickle.dumps(("success", 7)))
+    Path("result").rename("logs/70_0_result.pkl")
+    assert future.result(timeout=30) == 7
 
 
 @pytest.mark.slow
-def test_a_job_that_may_not_be_queued_again_is_lost_and_no_failure(start, monkeypatch):
+def test_a_job_that_may_not_be_queued_again_is_lost_and_no_failure(start):
     install("scontrol", "exit 1")
-    install("squeue", "")
+    future = start().submit(exec, "import time; open('began', 'w').close(); time.sleep(99)", {})
     as_srun = os.environ | {"SUBMITIT_EXECUTOR": "slurm", "SLURM_JOB_ID": "70"}
     as_srun["PYTHONPATH"] = os.pathsep.join(sys.path)
-
-    def run_out_of_time(look):
-        if look > 1:
-            return
-        command = [sys.executable, "-m", "submitit.core._submit", "slurm"]
-        with subprocess.Popen(command, env=as_srun) as job:
-            while job.poll() is None and not Path("began").exists():
-                time.sleep(0.1)
-            job.send_signal(signal.SIGUSR2)
-
-    at_each_look(monkeypatch, run_out_of_time)
-    call = partial(exec, "import time; open('began', 'w').close(); time.sleep(99)", {})
-    ((_, outcome),) = start([call])
+    with subprocess.Popen(
+        [sys.executable, "-m", "submitit.core._submit", "logs"], env=as_srun
+    ) as job:
+        while job.poll() is None and not Path("began").exists():
+            time.sleep(0.1)
+        job.send_signal(signal.SIGUSR2)
+    install("squeue", "")
     assert Path("began").exists()
-    assert isinstance(outcome, slurm.Lost)
+    assert isinstance(future.exception(timeout=30), slurm.JobLostError)
 
 
 @pytest.mark.slow

@@ -2,7 +2,7 @@
 
 import multiprocessing
 from collections.abc import Callable, Generator, Sequence
-from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Future, wait
+from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Future, as_completed, wait
 from contextlib import closing
 from functools import partial
 from itertools import islice
@@ -13,11 +13,13 @@ from joblib.externals import loky
 from lightning_sdr._output import WriteError
 from lightning_sdr.experiments.options import Settings
 from lightning_sdr.experiments.records import FinishedRun
-from lightning_sdr.experiments.run.slurm import Lost, Outcomes, on_slurm
+from lightning_sdr.experiments.run.slurm import JobLostError, SlurmExecutor
 from lightning_sdr.experiments.run.tasks import Task, perform
 from lightning_sdr.recipes.errors import is_bad_input
 
 _IDLE_SECONDS = 60  # After that a worker ends, so none outlives a killed parent for long.
+# Each call's place, and what it returned or a `JobLostError`, in the order in which they end.
+Outcomes = Generator[tuple[int, Any], None, None]
 
 
 def _new_process(threads: int) -> Any:
@@ -56,13 +58,25 @@ def in_processes(calls: Sequence[Callable[..., Any]], settings: Settings) -> Out
                 slot, index = running.pop(future)
                 if isinstance(future.exception(), BrokenExecutor):
                     processes[slot] = _new_process(settings.threads)
-                    yield index, Lost("its process was killed")
+                    yield index, JobLostError("its process was killed")
                 else:
                     yield index, future.result()
                 start_next(slot)
     finally:
         for process in processes:
             process.shutdown(kill_workers=bool(running))
+
+
+def on_slurm(calls: Sequence[Callable[[], Any]], settings: Settings) -> Outcomes:
+    slurm = SlurmExecutor(settings.output / "slurm", dict(settings.slurm), settings.jobs)
+    try:
+        with slurm.array():
+            places = {slurm.submit(call): index for index, call in enumerate(calls)}
+        for future in as_completed(places):
+            error = future.exception()
+            yield places[future], error if isinstance(error, JobLostError) else future.result()
+    finally:
+        slurm.shutdown(cancel_futures=True)
 
 
 def _perform_elsewhere(task: Task, gpu: int | None = None) -> FinishedRun | Exception:
@@ -81,10 +95,10 @@ def spread(
     calls, lost = [partial(_perform_elsewhere, task) for task in tasks], []
     with closing((on_slurm if settings.slurm else in_processes)(calls, settings)) as outcomes:
         for index, outcome in outcomes:
-            if isinstance(outcome, Exception):
+            if isinstance(outcome, JobLostError):
+                lost.append(f"{tasks[index].label}: {outcome}")
+            elif isinstance(outcome, Exception):
                 raise outcome
-            if isinstance(outcome, Lost):
-                lost.append(f"{tasks[index].label}: {outcome.cause}")
             else:
                 yield tasks[index], outcome
     if lost:

@@ -1,4 +1,4 @@
-"""Calls as Slurm job arrays, through submitit."""
+"""Slurm, through submitit, as a `concurrent.futures.Executor`."""
 
 import os
 import pickle
@@ -7,17 +7,19 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import chdir, suppress
+from collections.abc import Callable, Iterator
+from concurrent.futures import Executor, Future
+from contextlib import chdir, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import cloudpickle
+from typing_extensions import override
 
 from lightning_sdr._errors import RefusalError
-from lightning_sdr.experiments.options import Settings
+from lightning_sdr.experiments.stored import Json
 
 _ARRAY_SIZE = 1000  # Slurm's default MaxArraySize allows no more.
 _MOST_TIMEOUTS = 100
@@ -25,15 +27,10 @@ _SECONDS_FOR_A_SIGNAL = 2.0
 _SECONDS_FOR_AN_ANSWER = 30.0
 _SECONDS_BETWEEN_LOOKS = 0.5
 _SECONDS_BETWEEN_QUERIES = 10.0
-# Each call's place and what it returned, in the order in which they end.
-Outcomes = Generator[tuple[int, Any], None, None]
 
 
-@dataclass(frozen=True)
-class Lost:
-    """The outcome of a call that was killed."""
-
-    cause: str
+class JobLostError(Exception):
+    """A job was killed, or left the queue with no result."""
 
 
 @dataclass(frozen=True)
@@ -104,62 +101,97 @@ def _has_result(job: Any) -> bool:
     return os.path.exists(job.paths.result_pickle)  # noqa: PTH110 (no fault of a disk is raised)
 
 
-def _submitted(calls: Sequence[Callable[[], Any]], settings: Settings) -> Iterator[Any]:
-    """Send the calls as job arrays, and yield their jobs."""
-    import submitit  # An extra.
-    from submitit.core.utils import FailedJobError, FailedSubmissionError
+class SlurmExecutor(Executor):
+    """What is submitted inside `array()` becomes one job array. Logs go to `folder`."""
 
-    slurm = submitit.SlurmExecutor(settings.output / "slurm", max_num_timeout=_MOST_TIMEOUTS)
-    try:
-        slurm.update_parameters(**settings.slurm)
-    except ValueError as error:
-        raise RefusalError(f"slurm: {' '.join(str(error).split())}") from None
-    limit = min(filter(None, (settings.jobs, settings.slurm.get("array_parallelism"))), default=0)
-    arrays: list[str] = []
-    for start in range(0, len(calls), _ARRAY_SIZE):
-        if limit:
-            # Slurm limits each array by itself, so each waits for those before it.
-            earlier = f"afterany:{':'.join(arrays)}" if arrays else ""
-            dependency = ",".join(filter(None, (settings.slurm.get("dependency"), earlier)))
-            slurm.update_parameters(array_parallelism=limit, dependency=dependency or None)
-        pickled = map(cloudpickle.dumps, calls[start : start + _ARRAY_SIZE])
+    def __init__(self, folder: Path, parameters: Json, jobs: int) -> None:
+        import submitit  # An extra.
+
+        self._slurm = submitit.SlurmExecutor(folder, max_num_timeout=_MOST_TIMEOUTS)
+        limits = filter(None, (jobs, parameters.get("array_parallelism")))
+        self._limit = min(limits, default=None)
+        self._dependency = parameters.get("dependency")
         try:
-            jobs = slurm.submit_array([_Job(one, list(sys.path), Path.cwd()) for one in pickled])
+            self._slurm.update_parameters(**parameters)
+        except ValueError as error:
+            raise RefusalError(f"slurm: {' '.join(str(error).split())}") from None
+        self._gathered: list[tuple[_Job, Future[Any]]] | None = None
+        self._running: dict[Future[Any], Any] = {}
+        self._stopping = threading.Event()
+        self._watcher = threading.Thread(target=self._watch, daemon=True)
+        self._watcher.start()
+
+    @contextmanager
+    def array(self) -> Iterator[None]:
+        gathered: list[tuple[_Job, Future[Any]]] = []
+        self._gathered = gathered
+        try:
+            yield
+        finally:
+            self._gathered = None
+        for start in range(0, len(gathered), _ARRAY_SIZE):
+            self._send(gathered[start : start + _ARRAY_SIZE])
+
+    @override
+    def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
+        job = _Job(cloudpickle.dumps(partial(fn, *args, **kwargs)), list(sys.path), Path.cwd())
+        future: Future[Any] = Future()
+        if self._gathered is None:
+            self._send([(job, future)])
+        else:
+            self._gathered.append((job, future))
+        return future
+
+    def _send(self, calls: list[tuple[_Job, Future[Any]]]) -> None:
+        from submitit.core.utils import FailedJobError, FailedSubmissionError
+
+        if self._limit:
+            # Slurm limits each array by itself, so each waits for those before it.
+            arrays = sorted({job.job_id.partition("_")[0] for job in dict(self._running).values()})
+            earlier = f"afterany:{':'.join(arrays)}" if arrays else ""
+            dependency = ",".join(filter(None, (self._dependency, earlier))) or None
+            self._slurm.update_parameters(array_parallelism=self._limit, dependency=dependency)
+        try:
+            jobs = self._slurm.submit_array([job for job, _ in calls])
         except (FailedJobError, FailedSubmissionError, OSError) as error:
             raise RefusalError(f"Slurm refused the jobs: {' '.join(str(error).split())}") from None
-        arrays.append(jobs[0].job_id.partition("_")[0])
-        yield from jobs
+        self._running.update(zip((future for _, future in calls), jobs, strict=True))
 
+    def _watch(self) -> None:
+        asked = time.monotonic()
+        absent: set[str] = set()
+        while not self._stopping.wait(_SECONDS_BETWEEN_LOOKS):
+            running = dict(self._running)
+            lost: set[str] = set()
+            if running and time.monotonic() - asked >= _SECONDS_BETWEEN_QUERIES:
+                asked, now = time.monotonic(), _absent({job.job_id for job in running.values()})
+                # Twice in a row, since a shared disk may show the result late.
+                lost, absent = absent & now, now
+            for future, job in running.items():
+                if _has_result(job) or job.job_id in lost:
+                    del self._running[future]
+                    self._settle(future, job)
 
-def _outcome(job: Any) -> Any:
-    try:
-        if _has_result(job):
-            return job.result()
-        return Lost(f"job {job.job_id} was cancelled or killed, see {job.paths.stderr}")
-    finally:
+    @staticmethod
+    def _settle(future: Future[Any], job: Any) -> None:
+        try:
+            if not _has_result(job):
+                raise JobLostError(
+                    f"job {job.job_id} was cancelled or killed, see {job.paths.stderr}"
+                )
+            future.set_result(job.result())
+        except Exception as error:
+            future.set_exception(error)
         # The first may hold a whole data set, and a later job may get the same number.
         for path in (job.paths.submitted_pickle, job.paths.result_pickle):
             with suppress(OSError):
                 path.unlink()
 
-
-def on_slurm(calls: Sequence[Callable[[], Any]], settings: Settings) -> Outcomes:
-    """Jobs that are still queued or running when this is closed are cancelled."""
-    running: dict[int, Any] = {}
-    try:
-        running.update(enumerate(_submitted(calls, settings)))
-        asked = time.monotonic()
-        absent: set[str] = set()
-        while running:
+    @override
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        while wait and not cancel_futures and self._running:
             time.sleep(_SECONDS_BETWEEN_LOOKS)
-            lost: set[str] = set()
-            if time.monotonic() - asked >= _SECONDS_BETWEEN_QUERIES:
-                asked, now = time.monotonic(), _absent({job.job_id for job in running.values()})
-                # Twice in a row, since a shared disk may show the result late.
-                lost, absent = absent & now, now
-            for index, job in list(running.items()):
-                if _has_result(job) or job.job_id in lost:
-                    yield index, _outcome(running.pop(index))
-    finally:
-        if running:
-            _ask("scancel", *(job.job_id for job in running.values()))
+        self._stopping.set()
+        self._watcher.join()
+        if cancel_futures and (ids := [job.job_id for job in self._running.values()]):
+            _ask("scancel", *ids)
