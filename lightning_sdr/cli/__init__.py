@@ -1,5 +1,6 @@
 """The `lightning-sdr` command. Not public: only the command itself is."""
 
+import gc
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -25,8 +26,19 @@ _QUICK_HELP = {"predict": predict_parser, "export": export_parser}
 
 def main(argv: Sequence[str] | None = None) -> None:
     """Run a subcommand. Bad input ends in one line and exit status 2; bugs keep their traceback."""
+    was_distributed = _is_distributed()
     with reporting_failures():
         _dispatch(list(sys.argv[1:] if argv is None else argv))
+    if _is_distributed() and not was_distributed:
+        # Gloo's threads can abort a process that exits beside them, and torchrun then kills the
+        # others. They end with the group, once the finished run no longer refers to it.
+        gc.collect()
+        sys.modules["torch.distributed"].destroy_process_group()
+
+
+def _is_distributed() -> bool:
+    distributed = sys.modules.get("torch.distributed")
+    return bool(distributed and distributed.is_available() and distributed.is_initialized())
 
 
 def _dispatch(argv: list[str]) -> None:

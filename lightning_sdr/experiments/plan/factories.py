@@ -77,6 +77,7 @@ class Factories(Source):
         methods = resolve_methods(as_arguments(of_methods)) if of_methods else {}
         trainer, noisy = read_trainer(self._trainer | arguments["trainer"])
         bearing = without_neutralised(trainer)
+        settings = [bearing[key] for key in sorted(bearing) if key != "devices"]
         config = {
             key: {"factory": "yours" if factories[key] is self._factories[key] else factories[key]}
             | arguments[key]
@@ -89,16 +90,6 @@ class Factories(Source):
             callbacks=[*method_callbacks(methods), *noisy],
             calls=[*method_calls(methods), *map(as_python, noisy)],
             config=shown({"trainer": bearing} | config | methods),
-            identity=digest(
-                list(
-                    map(
-                        visible,
-                        (
-                            *bound.values(),
-                            *(bearing[key] for key in sorted(bearing) if key != "devices"),
-                        ),
-                    )
-                )
-            ),
+            identity=digest(list(map(visible, [*bound.values(), *settings]))),
         )
         return run, None
